@@ -1,0 +1,1 @@
+"""Number formats, the float Graph, the Plan and the integer Program. Imports nothing else of bittrue."""

@@ -1,0 +1,191 @@
+"""The primitives that every network is lowered to.
+
+A Graph holds them with real constants and a Program with integer ones. They act on one sample. Every tensor has the
+shape (height, width, channels), and is stored and streamed in that order, channels fastest.
+"""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, Literal, Self
+
+import numpy as np
+from numpy.typing import NDArray
+
+Shape = tuple[int, int, int]
+Array = NDArray[Any]
+
+MAX_TENSOR_SIZE = 2**26
+"""Values in one tensor of one sample: 1024 x 1024 pixels of 64 channels."""
+
+
+def require(condition: object, problem: str) -> None:
+    """Hold a structure to its rules. Whoever builds one from a user's file adds the file's name and the remedy."""
+    if not condition:
+        raise ValueError(problem)
+
+
+@dataclass(frozen=True)
+class Window:
+    """A sliding window. Pairs are (vertical, horizontal); `pads` is (top, left, bottom, right)."""
+
+    kernel: tuple[int, int] = (1, 1)
+    stride: tuple[int, int] = (1, 1)
+    dilation: tuple[int, int] = (1, 1)
+    pads: tuple[int, int, int, int] = (0, 0, 0, 0)
+
+    def __post_init__(self) -> None:
+        require(min(*self.kernel, *self.stride, *self.dilation) > 0, "kernel, stride and dilation must be positive")
+        require(min(self.pads) >= 0, "pads must not be negative")
+
+    def span(self, axis: int) -> int:
+        return (self.kernel[axis] - 1) * self.dilation[axis] + 1
+
+    def padded(self, shape: Shape) -> Shape:
+        top, left, bottom, right = self.pads
+        return top + shape[0] + bottom, left + shape[1] + right, shape[2]
+
+    def positions(self, shape: Shape) -> tuple[int, int]:
+        """How many times the window fits, down and across."""
+        padded = self.padded(shape)
+        require(math.prod(padded) <= 2 * MAX_TENSOR_SIZE, f"the padded input, {padded}, is too large")
+        rows, columns = ((padded[axis] - self.span(axis)) // self.stride[axis] + 1 for axis in (0, 1))
+        require(min(rows, columns) > 0, f"a {self.kernel} window does not fit an input of {shape[0]} x {shape[1]}")
+        return rows, columns
+
+    def cells(self, shape: Shape, axis: int) -> Array:
+        """For each position and tap along one axis, the input's row or column. Those outside the input are padding."""
+        starts = np.arange(self.positions(shape)[axis]) * self.stride[axis] - self.pads[axis]
+        return starts[:, None] + np.arange(self.kernel[axis]) * self.dilation[axis]
+
+
+@dataclass(frozen=True, eq=False)
+class Conv:
+    """Multiply-accumulate over a window, padded with zeros. A dense layer is a window that covers its whole input.
+
+    `weights` is (outputs, kernel rows, kernel columns, input channels of one group).
+    """
+
+    weights: Array
+    window: Window = Window()
+    groups: int = 1
+
+    def output_shape(self, inputs: Sequence[Shape]) -> Shape:
+        [shape] = inputs
+        outputs, rows, columns, channels = self.weights.shape
+        require((rows, columns) == self.window.kernel, "the weights do not have the kernel's shape")
+        require(channels * self.groups == shape[2], f"the weights take {channels * self.groups} of {shape[2]} channels")
+        require(outputs % self.groups == 0, f"{outputs} outputs do not divide into {self.groups} groups")
+        return *self.window.positions(shape), outputs
+
+
+@dataclass(frozen=True, eq=False)
+class Pool:
+    """The maximum or the sum of a window, channel by channel. Padding takes no part."""
+
+    kind: Literal["max", "sum"]
+    window: Window
+
+    def output_shape(self, inputs: Sequence[Shape]) -> Shape:
+        [shape] = inputs
+        require(self.kind in ("max", "sum"), f"{self.kind!r} is not a kind of pooling")
+        for axis in (0, 1):
+            cells = self.window.cells(shape, axis)
+            real = (cells >= 0) & (cells < shape[axis])
+            require(self.kind == "sum" or real.any(axis=1).all(), "a window lies wholly in the padding")
+        return *self.window.positions(shape), shape[2]
+
+
+@dataclass(frozen=True, eq=False)
+class Sum:
+    """A weighted sum of equally shaped tensors. `gains` is (inputs, channels), or (inputs, 1) for all channels."""
+
+    gains: Array
+
+    def output_shape(self, inputs: Sequence[Shape]) -> Shape:
+        [shape] = set(inputs)
+        require(self.gains.shape in ((len(inputs), 1), (len(inputs), shape[2])), "the gains do not fit the inputs")
+        return shape
+
+
+@dataclass(frozen=True, eq=False)
+class Product:
+    """The product of two equally shaped tensors."""
+
+    def output_shape(self, inputs: Sequence[Shape]) -> Shape:
+        first, second = inputs
+        require(first == second, "the factors differ in shape")
+        return first
+
+
+@dataclass(frozen=True, eq=False)
+class Lookup:
+    """A function of one code: `table[code - first]`. Only a Program has it; a Graph has the real function."""
+
+    table: Array
+    first: int
+
+    def output_shape(self, inputs: Sequence[Shape]) -> Shape:
+        [shape] = inputs
+        require(self.table.ndim == 1, "the table is not a list")
+        return shape
+
+
+@dataclass(frozen=True, eq=False)
+class Move:
+    """Any data movement: reshape, transpose, slice, pad, concatenation, broadcast.
+
+    The output, in storage order, is the `runs` one after another. Each is (input, start, length): so many consecutive
+    values of that input, or zeros where the input is -1.
+    """
+
+    runs: Array
+    shape: Shape
+
+    @classmethod
+    def picking(cls, index: Array, sizes: Sequence[int]) -> Self:
+        """The move that takes `index` from inputs of `sizes`, laid end to end and counted from 1. Index 0 is a zero."""
+        flat, firsts = index.ravel(), np.cumsum([1, *sizes])
+        follows = np.where(flat[:-1] == 0, flat[1:] == 0, flat[1:] == flat[:-1] + 1)
+        for first in firsts[1:-1]:
+            follows &= flat[1:] != first
+        starts = np.flatnonzero(np.concatenate([[True], ~follows]))
+        source = np.searchsorted(firsts, flat[starts], side="right") - 1
+        start = np.where(source < 0, 0, flat[starts] - firsts[source])
+        runs = np.stack([source, start, np.diff(starts, append=flat.size)], axis=1, dtype=np.int32)
+        height, width, channels = index.shape
+        return cls(runs, (height, width, channels))
+
+    def sources(self) -> Array:
+        """For each output value, the input that it comes from, or -1."""
+        return np.repeat(self.runs[:, 0], self.runs[:, 2]).reshape(self.shape)
+
+    def index(self, sizes: Sequence[int]) -> Array:
+        """The inverse of `picking`."""
+        source, start, length = self.runs.astype(np.int64).T
+        shift = np.cumsum([1, *sizes])[source] + start - (np.cumsum(length) - length)
+        index = (np.repeat(shift, length) + np.arange(length.sum())).reshape(self.shape)
+        return np.where(self.sources() < 0, 0, index)
+
+    def output_shape(self, inputs: Sequence[Shape]) -> Shape:
+        source, start, length = self.runs.astype(np.int64).T
+        require(length.min() > 0 and length.sum() == math.prod(self.shape), "the runs do not fill the output")
+        require(source.min() >= -1 and source.max() < len(inputs), "a run names no input")
+        sizes = np.array([*map(math.prod, inputs), MAX_TENSOR_SIZE])
+        require(start.min() >= 0 and (start + length <= sizes[source]).all(), "a run lies outside its input")
+        return self.shape
+
+
+def count_macs(op: object, output: Shape) -> int:
+    """Multiply-accumulates of one sample."""
+    return output[0] * output[1] * op.weights.size if isinstance(op, Conv) else 0
+
+
+def compact(constant: Any) -> Array:
+    """A constant that broadcasts to (height, width, channels), with each axis along which it is uniform cut to one."""
+    array: Array = np.array(constant, ndmin=3, copy=None)
+    for axis in range(3):
+        first = array.take([0], axis)
+        if (array == first).all():
+            array = first
+    return array

@@ -1,0 +1,1 @@
+"""Amaranth components, the planner, Verilog emission and co-simulation."""

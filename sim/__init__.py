@@ -1,0 +1,1 @@
+"""Calibration, rounding, lowering and the fast engine."""
