@@ -6,9 +6,16 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
+import platformdirs
+
 from bittrue.graphs.errors import InputError
 
 PathLike = str | os.PathLike[str]
+
+
+def cache_folder() -> Path:
+    """Where bittrue keeps what it can fetch or build again."""
+    return Path(os.environ.get("BITTRUE_CACHE") or platformdirs.user_cache_path("bittrue")).absolute()
 
 
 def check_replaceable(path: Path, is_ours: Callable[[Path], bool]) -> None:

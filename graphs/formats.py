@@ -6,7 +6,10 @@ from dataclasses import dataclass
 from enum import StrEnum
 from typing import Self
 
+import numpy as np
+
 from bittrue.graphs.errors import InputError
+from bittrue.graphs.ops import Array
 
 MAX_BITS = 32
 MAX_FRACTION = 100
@@ -23,6 +26,24 @@ class Rounding(StrEnum):
     CEIL = "ceil"
     ZERO = "zero"
     OUTWARD = "outward"  # always away from zero
+
+    def apply(self, values: Array) -> Array:
+        """Round real values to whole ones."""
+        if self is Rounding.EVEN:
+            return np.asarray(np.rint(values))
+        below = np.floor(values)
+        rest = values - below
+        upward = {
+            Rounding.AWAY: values > 0,
+            Rounding.UP: True,
+            Rounding.INWARD: values < 0,
+            Rounding.FLOOR: False,
+            Rounding.CEIL: True,
+            Rounding.ZERO: values < 0,
+            Rounding.OUTWARD: values > 0,
+        }[self]
+        nearest = self in (Rounding.AWAY, Rounding.UP, Rounding.INWARD)
+        return np.asarray(below + (np.where(rest == 0.5, upward, rest > 0.5) if nearest else (rest > 0) & upward))
 
 
 @dataclass(frozen=True)
@@ -70,3 +91,22 @@ class Fixed:
 
     def __str__(self) -> str:
         return f"{'s' if self.signed else 'u'}{self.bits}" + ("" if self.fraction is None else f".{self.fraction}")
+
+
+@dataclass(frozen=True)
+class Grid:
+    """The values `code * scale` for codes from `low` to `high`, of at most `precision` significant bits if given."""
+
+    scale: float
+    low: int
+    high: int
+    rounding: Rounding = Rounding.EVEN
+    precision: int | None = None
+
+    def codes(self, values: Array) -> Array:
+        """The codes of real values, as whole floats."""
+        steps = (values / self.scale).clip(self.low, self.high)
+        if self.precision is None:
+            return self.rounding.apply(steps)
+        excess = (np.frexp(steps)[1] - self.precision).clip(min=0)
+        return np.asarray(np.ldexp(self.rounding.apply(np.ldexp(steps, -excess)), excess).clip(self.low, self.high))

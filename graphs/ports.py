@@ -9,6 +9,31 @@ from bittrue.graphs.ops import Array, Shape
 
 
 @dataclass(frozen=True)
+class Softmax:
+    """A model's final Softmax or LogSoftmax over `axes` of a sample. It runs on the host, in float."""
+
+    axes: tuple[int, ...]
+    log: bool = False
+    quantize: tuple[float, int, int, int] | None = None
+    """Scale, zero point, lowest and highest code of a quantiser that follows it."""
+    dequantize: tuple[float, int] | None = None
+    """Scale and zero point of a dequantiser that follows that."""
+
+    def __call__(self, values: Array) -> Array:
+        axes = tuple(axis + 1 for axis in self.axes)
+        values = values - values.max(axis=axes, keepdims=True)
+        powers = np.exp(values)
+        total = powers.sum(axis=axes, keepdims=True)
+        values = values - np.log(total) if self.log else powers / total
+        if self.quantize:
+            scale, zero, low, high = self.quantize
+            values = (np.rint(values / scale) + zero).clip(low, high)
+        if self.dequantize:
+            values = (values - self.dequantize[1]) * self.dequantize[0]
+        return values
+
+
+@dataclass(frozen=True)
 class Port:
     """An input or output under the model's own `name`. `shape` is one sample's, in the model's own layout."""
 
@@ -16,10 +41,7 @@ class Port:
     tensor: str
     shape: tuple[int, ...]
     channels_first: bool = False
-    softmax: tuple[int, ...] = ()
-    """Axes of the sample over which the host applies a final softmax, in float."""
-    log: bool = False
-    """Whether that is a LogSoftmax."""
+    softmax: Softmax | None = None
 
     @property
     def stored_shape(self) -> Shape:
@@ -39,10 +61,4 @@ class Port:
     def finish(self, stored: Array) -> Array:
         """The model's output, in its own layout, from the real values of the last tensor."""
         values = self.restore(stored)
-        if self.softmax:
-            axes = tuple(axis + 1 for axis in self.softmax)
-            values = values - values.max(axis=axes, keepdims=True)
-            powers = np.exp(values)
-            total = powers.sum(axis=axes, keepdims=True)
-            values = values - np.log(total) if self.log else powers / total
-        return values.astype(np.float32)
+        return (self.softmax(values) if self.softmax else values).astype(np.float32, order="C")

@@ -184,6 +184,9 @@ class Input:
     tensor: Tensor
     whole: bool = False
     """The samples are integers and are their own codes, so any other value is an error rather than rounded."""
+    resize: tuple[int, ...] = ()
+    crop: tuple[int, ...] = ()
+    """How images are brought to the input's size when they are read; see Preprocessing."""
 
     def __post_init__(self) -> None:
         require((self.port.tensor, self.port.stored_shape) == (self.tensor.name, self.tensor.shape), "a port is astray")

@@ -14,16 +14,14 @@ from bittrue.graphs.errors import InputError
 from bittrue.graphs.files import PathLike, check_replaceable, replacing
 from bittrue.graphs.formats import Fixed, Rounding
 from bittrue.graphs.ops import Array, Conv, Lookup, Move, Pool, Product, Sum, Window, require
-from bittrue.graphs.ports import Port
+from bittrue.graphs.ports import Port, Softmax
 from bittrue.graphs.program import Input, Program, Requantizer, Step, Tensor
 
 VERSION = 1
 
 _KEY = "bittrue"  # one key only: safetensors writes several in no fixed order
-_RECORDS = {
-    kind.__name__: kind
-    for kind in (Conv, Fixed, Input, Lookup, Move, Pool, Port, Product, Program, Requantizer, Step, Sum, Tensor, Window)
-}
+_OPS = (Conv, Lookup, Move, Pool, Product, Sum)
+_RECORDS = {kind.__name__: kind for kind in (*_OPS, Fixed, Input, Port, Program, Requantizer, Softmax, Step, Tensor, Window)}
 
 
 def to_bytes(program: Program) -> bytes:
