@@ -1,0 +1,172 @@
+"""The one compiled function, which carries out a list of jobs on block after block of samples.
+
+A tensor is stored as planes of unsigned bytes: plane k has byte k of `code - base`. So the same byte kernels serve
+every width: a wide product is several passes of narrow ones.
+"""
+
+import hashlib
+from collections.abc import Callable
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+import numba
+import numpy as np
+
+from bittrue.graphs.ops import Array
+from bittrue.graphs.progress import progress
+from bittrue.sim.engine import tiles
+from bittrue.sim.engine.tiles import SIGN_BIT, at
+from bittrue.sim.engine.vectors import INSTRUCTION_SETS
+
+DOT, LANEWISE, MAXIMUM, LOOKUP, PRODUCT, COPY, FILL, READ, WRITE = range(9)
+
+_FIELDS = {
+    "kind": "one of the constants above",
+    "count": "pixels, runs or values of one sample",
+    "table": "address of the pixel tiles (input, output and constants offsets), the runs or the values' places",
+    "source": "offset that a copy reads from, or the number of the array that READ or WRITE uses",
+    "source_stride": "bytes from one sample to the next there",
+    "target": "offset that is written",
+    "target_stride": "bytes from one sample to the next there, or from one plane to the next for tiles",
+    "value": "the byte to fill with, or the byte of each value that READ or WRITE moves",
+    "width": "bytes of each value in that array",
+    "blocks": "address of rows of (first channel, channels, input offset, address of weights)",
+    "block_count": "",
+    "passes": "address of rows of (first tap, taps, shift or base, planes, plane stride)",
+    "pass_count": "",
+    "taps": "address of the taps' offsets",
+    "lookup": "address of the table",
+    "lookup_last": "its last index",
+    "narrow": "whether everything fits 32 bits",
+    "constants": "address of the requantiser's rows",
+    "row": "bytes in each of them",
+    "low": "",
+    "high": "",
+    "base": "",
+    "planes": "of the output",
+    "precision": "significant bits, or 0",
+}
+JOB = np.dtype([(name, np.int64) for name in _FIELDS])
+
+SCRATCH_BYTES = 4096
+"""At the start of the arena: a tile's 32-bit sums, then its 64-bit totals."""
+_TOTALS = 1024
+_TILES_AT_ONCE = 32  # their input stays in cache while one block of weights after another goes over it
+
+
+def _part(function: Callable[..., None]) -> Callable[..., None]:
+    """Compile a function into its caller, where the instruction set's name is a constant."""
+    inlined: Callable[..., None] = numba.njit(function, inline="always")
+    return inlined
+
+
+@_part
+def _move(isa: str, job: Any, arena: int, arrays: Array, first: int, samples: int) -> None:
+    table, memory = at(job.table, np.int32), at(arena, np.uint8)
+    kind, count, width, value = job.kind, job.count, job.width, np.uint8(job.value)
+    for sample in range(samples):
+        target = job.target + sample * job.target_stride
+        if kind == COPY:
+            source = job.source + sample * job.source_stride
+            for run in range(count):
+                to, origin, length = target + table[3 * run], source + table[3 * run + 1], table[3 * run + 2]
+                if length == 1:
+                    memory[to] = memory[origin]
+                else:
+                    tiles.copy_bytes(isa, (arena + to, arena + origin, np.int64(length)))
+        elif kind == FILL:
+            for run in range(count):
+                to = target + table[3 * run]
+                for i in range(table[3 * run + 2]):
+                    memory[to + i] = value
+        else:
+            outside = at(arrays[job.source] + (first + sample) * job.source_stride + job.value, np.uint8)
+            if kind == READ:
+                for i in range(count):
+                    memory[target + table[i]] = outside[i * width]
+            else:
+                for i in range(count):
+                    outside[i * width] = memory[target + table[i]]
+
+
+@_part
+def _compute(isa: str, lanes: int, pixels: int, job: Any, arena: int, samples: int) -> None:
+    blocks, passes = at(job.blocks, np.int64), at(job.passes, np.int64)
+    sums, totals = at(arena, np.int32), at(arena + _TOTALS, np.int64)
+    kind, narrow, tile_count = job.kind, job.narrow, (samples * job.count + pixels - 1) // pixels
+    for start in range(0, tile_count, _TILES_AT_ONCE):
+        for block in range(job.block_count):
+            channel, channels = blocks[4 * block], blocks[4 * block + 1]
+            x, weights = arena + blocks[4 * block + 2], blocks[4 * block + 3]
+            vectors = 1 + (channels > lanes)
+            for number in range(start, min(start + _TILES_AT_ONCE, tile_count)):
+                tile = job.table + number * pixels * 12
+                for p in range(job.pass_count):
+                    tap, count, shift = passes[5 * p], passes[5 * p + 1], passes[5 * p + 2]
+                    where = (arena, x, tile, job.taps + tap * 4, count)
+                    w = weights + tap * vectors * lanes * 4
+                    if vectors == 2:
+                        tiles.dot_two(isa, where + (w,))  # noqa: RUF005 (numba has no starred tuples)
+                    elif kind == DOT:
+                        tiles.dot_one(isa, where + (w,))  # noqa: RUF005
+                    elif kind == LANEWISE:
+                        tiles.lanewise(isa, where + (w,))  # noqa: RUF005
+                    else:
+                        tiles.maximum(isa, where + (passes[5 * p + 3], passes[5 * p + 4]))  # noqa: RUF005
+                    if kind == LOOKUP:
+                        table, last = at(job.lookup, np.int64), job.lookup_last
+                        for i in range(pixels * lanes):  # spare lanes hold anything
+                            totals[i] = table[min(sums[i] + SIGN_BIT, last)]
+                    elif kind == PRODUCT:
+                        for i in range(pixels * lanes):
+                            totals[i] = (sums[i] + SIGN_BIT + shift) * (totals[i] if p else 1)
+                    elif not narrow:
+                        tiles.widen(isa, (arena + _TOTALS, arena, vectors, shift, -1 if p else 0))
+                for vector in range(vectors):
+                    size, skipped = 4 if narrow else 8, vector * lanes
+                    arguments = (
+                        arena + (0 if narrow else _TOTALS) + skipped * pixels * size,
+                        arena + job.target + channel + skipped,
+                        tile,
+                        channels - skipped,
+                        job.constants + (channel + skipped) * size,
+                        job.row,
+                        job.low,
+                        job.high,
+                        job.base,
+                        job.planes,
+                        job.target_stride,
+                        job.precision,
+                    )
+                    if narrow:
+                        tiles.requantize_32(isa, arguments)
+                    elif job.precision:
+                        tiles.requantize_minifloat(isa, arguments)
+                    else:
+                        tiles.requantize_64(isa, arguments)
+
+
+@cache
+def compile_machine(isa: str) -> Callable[[Array, int, Array, int, int], None]:
+    """`run(jobs, arena address, addresses of the input and output arrays, samples, samples in a block)`."""
+    lanes, pixels = INSTRUCTION_SETS[isa].lanes, INSTRUCTION_SETS[isa].pixels
+    # numba's cache notices changes to this file and to the closure, but not to the files that emit the kernels.
+    sources = b"".join(Path(__file__).with_name(name).read_bytes() for name in ("tiles.py", "vectors.py"))
+    version = hashlib.sha256(sources).digest()[0:7]
+    stamp = int.from_bytes(version)
+
+    def run(jobs: Array, arena: int, arrays: Array, samples: int, block: int) -> int:
+        for first in range(0, samples, block):
+            for job in jobs:
+                if job.kind >= COPY:
+                    _move(isa, job, arena, arrays, first, min(block, samples - first))
+                else:
+                    _compute(isa, lanes, pixels, job, arena, min(block, samples - first))
+        return stamp
+
+    run.__qualname__ = f"run_{isa}"
+    signature = numba.int64(numba.from_dtype(JOB)[::1], numba.int64, numba.int64[::1], numba.int64, numba.int64)
+    with progress("Preparing the kernels"):
+        compiled: Callable[[Array, int, Array, int, int], None] = numba.njit(signature, nogil=True, cache=True)(run)
+    return compiled

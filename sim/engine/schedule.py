@@ -1,0 +1,119 @@
+"""A whole Program as one list of jobs over one arena."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from typing import NamedTuple
+
+import numpy as np
+
+from bittrue.graphs.errors import InputError
+from bittrue.graphs.formats import Fixed
+from bittrue.graphs.ops import Array, Conv, Move, Pool, Shape, Sum
+from bittrue.graphs.program import Program, Requantizer, Step, Tensor
+from bittrue.sim.engine import machine
+from bittrue.sim.engine.jobs import Job, copy_jobs, tile_jobs, transfer_jobs
+from bittrue.sim.engine.memory import Buffer, Coding, aligned, allocate
+from bittrue.sim.engine.vectors import InstructionSet
+
+_CACHE_BYTES = 2**18  # a block's tensors, leaving most of a second-level cache to the weights
+_MAX_BLOCK = 32
+_MAX_ARENA_BYTES = 2**31 - 2**16  # offsets have 32 bits
+_OVERRUN = 64  # a vector may reach past the last buffer
+
+
+class _Task(NamedTuple):
+    step: Step
+    inputs: list[Buffer]
+    output: Buffer
+
+
+class Schedule:
+    """`jobs` reads the Program's inputs and writes the tensors in `wanted`, for `block` samples at a time."""
+
+    def __init__(self, program: Program, wanted: Sequence[str], isa: InstructionSet) -> None:
+        buffers = {name: _buffer(tensor) for name, tensor in program.tensors.items()}
+        tasks = [
+            task
+            for step in program.steps
+            for task in _tasks(step, [buffers[x.name] for x in step.inputs], buffers[step.name])
+        ]
+        self.inputs = [buffers[source.tensor.name] for source in program.inputs]
+        self.outputs = {name: buffers[name] for name in wanted}
+        uses = [self.inputs, *([*task.inputs, task.output] for task in tasks), list(self.outputs.values())]
+        everything = {buffer for group in uses for buffer in group}
+        borders = _borders(program)
+        for buffer in everything:
+            buffer.border = borders.get(buffer.shape, buffer.border)
+        footprint = allocate(uses)
+        if footprint > _MAX_ARENA_BYTES:
+            raise InputError(f"One sample needs {footprint:,} bytes at once, past the limit of 2 GiB. Use smaller inputs.")
+        self.block = _block_size(program, footprint, isa)
+        self.arena_bytes = machine.SCRATCH_BYTES + footprint * self.block + _OVERRUN
+        for buffer in everything:
+            buffer.start, buffer.samples = machine.SCRATCH_BYTES + buffer.start * self.block, self.block
+
+        self._tables: list[Array] = []  # jobs hold only their addresses
+        jobs: list[Job] = []
+        for number, (source, buffer) in enumerate(zip(program.inputs, self.inputs, strict=True)):
+            jobs += transfer_jobs(machine.READ, number, buffer, source.port.restore(buffer.places()[None]))
+        for step, inputs, output in tasks:
+            jobs += copy_jobs(step.op, inputs, output) if isinstance(step.op, Move) else tile_jobs(step, inputs, output, isa)
+        for number, buffer in enumerate(self.outputs.values(), len(self.inputs)):
+            jobs += transfer_jobs(machine.WRITE, number, buffer, buffer.places())
+        self.jobs = np.array([self._link(job) for job in jobs], machine.JOB)
+
+    def _link(self, job: Job) -> tuple[int, ...]:
+        if "weights" in job:
+            job["blocks"] = job["blocks"] + np.array([0, 0, 0, self._keep(job["weights"])])
+        return tuple(self._keep(job.get(name, 0)) for name in machine.JOB.names or ())
+
+    def _keep(self, value: int | Array) -> int:
+        if not isinstance(value, np.ndarray):
+            return value
+        self._tables.append(aligned(value))
+        return self._tables[-1].ctypes.data
+
+
+def _buffer(tensor: Tensor) -> Buffer:
+    return Buffer(tensor.shape, Coding.holding(tensor.low, tensor.high))
+
+
+def _tasks(step: Step, inputs: list[Buffer], output: Buffer) -> Iterator[_Task]:
+    """A Move only copies bytes. So any change of coding is made before it, and any requantising after it."""
+    if not isinstance(step.op, Move):
+        yield _Task(step, inputs, output)
+        return
+    low, high = min(x.low for x in step.inputs), max(x.high for x in step.inputs)
+    coding, r = Coding.holding(low, high), step.requantizer
+    copy = Sum(np.ones((1, 1), np.int64))
+    for position, x in enumerate(step.inputs):
+        if inputs[position].coding != coding:
+            recoded = Buffer(x.shape, coding)
+            yield _Task(Step(x.name, copy, (x,), Requantizer(x.low, x.high), x.format), [inputs[position]], recoded)
+            inputs[position] = recoded
+    changes = step.bias.any() or r.offset.any() or r.shift.any() or (r.multiplier != 1).any() or r.precision
+    if not changes and r.low <= low and high <= r.high:
+        yield _Task(step, inputs, output)
+        return
+    moved = Tensor(step.name, step.shape, Fixed.holding(low, high), 1.0, low, high)
+    yield _Task(step, inputs, between := _buffer(moved))
+    yield _Task(replace(step, op=copy, inputs=(moved,)), [between], output)
+
+
+def _borders(program: Program) -> dict[Shape, tuple[int, ...]]:
+    """Tensors of one shape get one border, so that an element-wise step finds its inputs at equal offsets."""
+    borders: dict[Shape, tuple[int, ...]] = {}
+    for step in program.steps:
+        if isinstance(step.op, Conv | Pool):
+            shape = step.inputs[0].shape
+            borders[shape] = tuple(map(max, borders.get(shape, (0, 0, 0, 0)), step.op.window.pads))
+    return borders
+
+
+def _block_size(program: Program, footprint: int, isa: InstructionSet) -> int:
+    """As many samples as the cache holds. But a dense layer fills its tiles with samples, so large ones need enough."""
+    block = min(max(_CACHE_BYTES // footprint, 1), _MAX_BLOCK)
+    dense_macs = sum(step.macs for step in program.steps if step.shape[:2] == (1, 1))
+    if dense_macs * isa.pixels * 10 > program.macs and footprint * isa.pixels < 2**27:
+        block = max(block, isa.pixels)
+    return block - block % isa.pixels if block > isa.pixels else block

@@ -1,0 +1,177 @@
+"""Vector arithmetic as LLVM IR, with ordinary operators, and the instruction sets that it can be written for."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+from llvmlite import ir
+from numba.core import cgutils
+from numba.core.registry import cpu_target
+
+I8, I16, I32, I64 = (ir.IntType(bits) for bits in (8, 16, 32, 64))
+
+
+class Value:
+    """A scalar or a vector of integers. Scalars and Python integers are spread over the other operand's lanes."""
+
+    def __init__(self, builder: Any, value: Any) -> None:
+        self.builder, self.ir = builder, value
+
+    @property
+    def lanes(self) -> int:
+        return int(getattr(self.ir.type, "count", 0))
+
+    def _new(self, value: Any) -> "Value":
+        return Value(self.builder, value)
+
+    def _like(self, other: "Value | int") -> Any:
+        if isinstance(other, int):
+            return self.ir.type([other] * self.lanes if self.lanes else other)
+        return other.to(self.ir.type.element).spread(self.lanes).ir if self.lanes > other.lanes else other.ir
+
+    def __add__(self, other: "Value | int") -> "Value":
+        return self._new(self.builder.add(self.ir, self._like(other)))
+
+    def __sub__(self, other: "Value | int") -> "Value":
+        return self._new(self.builder.sub(self.ir, self._like(other)))
+
+    def __mul__(self, other: "Value | int") -> "Value":
+        return self._new(self.builder.mul(self.ir, self._like(other)))
+
+    def __and__(self, other: "Value | int") -> "Value":
+        return self._new(self.builder.and_(self.ir, self._like(other)))
+
+    def __lshift__(self, other: "Value | int") -> "Value":
+        return self._new(self.builder.shl(self.ir, self._like(other)))
+
+    def __rshift__(self, other: "Value | int") -> "Value":
+        return self._new(self.builder.ashr(self.ir, self._like(other)))
+
+    def __lt__(self, other: "Value | int") -> "Value":
+        return self._new(self.builder.icmp_signed("<", self.ir, self._like(other)))
+
+    def choose(self, yes: "Value", no: "Value | int") -> "Value":
+        return self._new(self.builder.select(self.ir, yes.ir, yes._like(no)))
+
+    def min(self, other: "Value | int") -> "Value":
+        return (self < other).choose(self, other)
+
+    def max(self, other: "Value | int") -> "Value":
+        return (self._new(self._like(other)) < self).choose(self, other)
+
+    def to(self, element: Any, *, signed: bool = True) -> "Value":
+        """Each lane widened or cut to `element`."""
+        wanted = ir.VectorType(element, self.lanes) if self.lanes else element
+        if element.width <= getattr(self.ir.type, "element", self.ir.type).width:
+            return self._new(self.builder.trunc(self.ir, wanted))
+        return self._new((self.builder.sext if signed else self.builder.zext)(self.ir, wanted))
+
+    def view(self, element: Any) -> "Value":
+        """The same bits, as lanes of `element`."""
+        lanes = self.lanes * self.ir.type.element.width // element.width
+        return self._new(self.builder.bitcast(self.ir, ir.VectorType(element, lanes)))
+
+    def spread(self, lanes: int) -> "Value":
+        empty = ir.VectorType(self.ir.type, lanes)(None)
+        first = self.builder.insert_element(empty, self.ir, I32(0))
+        return self._new(self.builder.shuffle_vector(first, empty, ir.VectorType(I32, lanes)(None)))
+
+    def constant(self, element: Any, values: list[int]) -> "Value":
+        return self._new(ir.VectorType(element, len(values))(values))
+
+    def call(self, name: str, result: Any, *arguments: "Value") -> "Value":
+        """An LLVM intrinsic, with this value as its first argument."""
+        values = [argument.ir for argument in (self, *arguments)]
+        kind = ir.FunctionType(result, [value.type for value in values])
+        return self._new(self.builder.call(cgutils.get_or_insert_function(self.builder.module, kind, name), values))
+
+    # A 64-bit scalar also serves as an address.
+
+    def pointer(self, kind: Any) -> "Value":
+        return self._new(self.builder.inttoptr(self.ir, kind.as_pointer()))
+
+    def load(self, element: Any, lanes: int = 0) -> "Value":
+        return self._new(self.builder.load(self.pointer(ir.VectorType(element, lanes) if lanes else element).ir, align=1))
+
+    def store(self, value: "Value") -> None:
+        self.builder.store(value.ir, self.pointer(value.ir.type).ir, align=1)
+
+    def offset(self, position: int) -> "Value":
+        """Entry `position` of the table of 32-bit offsets at this address."""
+        return (self + 4 * position).load(I32).to(I64)
+
+    @contextmanager
+    def times(self) -> Iterator["Value"]:
+        """A loop that runs this many times, and its counter."""
+        with cgutils.for_range(self.builder, self.ir) as loop:
+            yield self._new(loop.index)
+
+
+class Variable:
+    """A value that changes within a loop. LLVM keeps it in a register."""
+
+    def __init__(self, initial: Value) -> None:
+        self._builder, self._slot = initial.builder, cgutils.alloca_once_value(initial.builder, initial.ir)
+
+    @property
+    def value(self) -> Value:
+        return Value(self._builder, self._builder.load(self._slot))
+
+    @value.setter
+    def value(self, new: Value) -> None:
+        self._builder.store(new.ir, self._slot)
+
+
+def _dot_vnni(sums: Value, x: Value, w: Value) -> Value:
+    return sums.call("llvm.x86.avx512.vpdpbusd.512", sums.ir.type, x.view(I8), w.view(I8))
+
+
+def _dot_avx2(sums: Value, x: Value, w: Value) -> Value:
+    # The byte multiply-add saturates at 16 bits, so even and odd bytes go through the 16-bit one instead.
+    x, w = x.view(I16), w.view(I16)
+    for x_half, w_half in ((x & 255, (w << 8) >> 8), ((x >> 8) & 255, w >> 8)):
+        sums += x_half.call("llvm.x86.avx2.pmadd.wd", sums.ir.type, w_half)
+    return sums
+
+
+def _dot_portable(sums: Value, x: Value, w: Value) -> Value:
+    for byte in range(4):
+        sums += ((x >> 8 * byte) & 255) * ((w << 24 - 8 * byte) >> 24)
+    return sums
+
+
+def _store_masked(address: Value, codes: Value, mask: Value) -> None:
+    alignment = Value(address.builder, I32(1))
+    codes.call(f"llvm.masked.store.v{codes.lanes}i8.p0", ir.VoidType(), address.pointer(codes.ir.type), alignment, mask)
+
+
+def _store_blended(address: Value, codes: Value, mask: Value) -> None:
+    address.store(mask.choose(codes, address.load(I8, codes.lanes)))
+
+
+@dataclass(frozen=True)
+class InstructionSet:
+    """A tile is `pixels` by one or two vectors of `lanes` channels, which is what fits the registers.
+
+    `dot` adds to each 32-bit lane the four products of its unsigned bytes in x and its signed bytes in w.
+    """
+
+    features: tuple[str, ...]
+    lanes: int
+    pixels: int
+    dot: Callable[[Value, Value, Value], Value]
+    store: Callable[[Value, Value, Value], None]
+
+
+INSTRUCTION_SETS = {
+    "vnni": InstructionSet(("avx512vnni", "avx512bw", "avx512vl"), 16, 8, _dot_vnni, _store_masked),
+    "avx2": InstructionSet(("avx2",), 8, 4, _dot_avx2, _store_blended),
+    "portable": InstructionSet((), 8, 4, _dot_portable, _store_blended),
+}
+
+
+def available_instruction_sets() -> list[str]:
+    """Those of the CPU that numba compiles for, fastest first."""
+    features = cpu_target.target_context.codegen().magic_tuple()[2].split(",")
+    return [name for name, entry in INSTRUCTION_SETS.items() if all(f"+{f}" in features for f in entry.features)]
