@@ -1,0 +1,104 @@
+"""Pipelined integer arithmetic, in the widths that proven ranges allow."""
+
+from collections.abc import Sequence
+
+import numpy as np
+from amaranth import Const, Module, Mux, Shape, Signal, Value
+
+from bittrue.graphs.formats import Fixed
+from bittrue.graphs.ops import Array
+from bittrue.graphs.program import Tensor
+
+
+def holding(low: int | Array, high: int | Array) -> Shape:
+    """The narrowest shape for zero and every integer from the least of `low` to the greatest of `high`."""
+    format = Fixed.holding(min(int(np.min(low)), 0), max(int(np.max(high)), 0))
+    return Shape(format.bits, format.signed)
+
+
+def code_shape(tensor: Tensor) -> Shape:
+    return holding(tensor.low, tensor.high)
+
+
+def clamp(value: Value, low: int, high: int) -> Value:
+    """Only the comparisons that the value's shape makes necessary are built."""
+    format, result = Fixed(len(value), value.shape().signed), value
+    if high < format.high:
+        result = Mux(value > high, high, result)
+    return Mux(value < low, low, result) if low > format.low else result
+
+
+class Pipeline:
+    """Registers that never stall. `valid` is the only one that is reset, and says which cycles carry a value.
+
+    `pipe.step(total=a + b)` ends a clock cycle. From then on `pipe["total"]` is that sum, delayed to the present step.
+    """
+
+    def __init__(self, m: Module, valid: Value, **values: Value) -> None:
+        self.m, self.valid, self.depth = m, valid, 0
+        self._values: dict[str, tuple[int, Value]] = {}
+        self.add(**values)
+
+    def add(self, **values: Value) -> None:
+        """Name values that belong to the present step."""
+        self._values |= {name: (self.depth, value) for name, value in values.items()}
+
+    def step(self, shape: Shape | None = None, **values: Value) -> None:
+        """`shape` is known to hold all of `values`, and is used where it is narrower than their own."""
+        self.depth += 1
+        valid = Signal(name=f"valid_{self.depth}")
+        self.m.d.sync += valid.eq(self.valid)
+        self.valid = valid
+        self.add(**{name: self._register(name, self.depth, value, shape) for name, value in values.items()})
+
+    def __getitem__(self, name: str) -> Value:
+        depth, value = self._values[name]
+        for later in range(depth + 1, self.depth + 1):
+            value = self._register(name, later, value)
+        self.add(**{name: value})
+        return value
+
+    def _register(self, name: str, depth: int, value: Value, shape: Shape | None = None) -> Value:
+        if isinstance(value, Const):
+            return value
+        shape = shape if shape is not None and shape.width <= len(value) else value.shape()
+        register = Signal(shape, name=f"{name}_{depth}", reset_less=True)
+        self.m.d.sync += register.eq(value)
+        return register
+
+
+def tree_depth(terms: int) -> int:
+    return (terms - 1).bit_length()
+
+
+def add_trees(pipe: Pipeline, trees: Sequence[Sequence[Value]], shape: Shape) -> list[Value]:
+    """The sum of each of equally long lists, after `tree_depth` steps. `shape` holds every partial sum."""
+    while len(trees[0]) > 1:
+        pairs = range(0, len(trees[0]), 2)
+        sums = {f"sum{t}_{k}": sum(tree[k + 1 : k + 2], tree[k]) for t, tree in enumerate(trees) for k in pairs}
+        pipe.step(shape, **sums)
+        trees = [[pipe[f"sum{t}_{k}"] for k in pairs] for t in range(len(trees))]
+    return [tree[0] for tree in trees]
+
+
+class Factor:
+    """Multiplication by constants, which takes no multiplier where each is zero or plus or minus a power of two."""
+
+    def __init__(self, name: str, values: Array) -> None:
+        self.name, magnitudes = name, np.abs(values.astype(np.int64))
+        self.multipliers = int((magnitudes & (magnitudes - 1)).any())
+        self.fields = {name: values}
+        """What `apply` needs to find in the pipeline."""
+        if not self.multipliers:
+            exponents = np.log2(magnitudes.clip(min=1)).astype(np.int64)
+            self._least = int(exponents.min())
+            self.fields = {f"{name}_shift": exponents - self._least, f"{name}_sign": np.sign(values)}
+
+    def apply(self, pipe: Pipeline, value: Value) -> Value:
+        if self.multipliers:
+            return value * pipe[self.name]
+        shifts, signs = self.fields.values()
+        if (signs != 1).any():
+            sign = pipe[f"{self.name}_sign"]
+            value = Mux(sign.any(), Mux(sign < 0, -value, value), 0)
+        return (value << pipe[f"{self.name}_shift"] if shifts.any() else value).shift_left(self._least)

@@ -1,0 +1,161 @@
+"""The cocotb tests: every code of every layer and port must equal the golden model's.
+
+run.py starts them in a folder that holds design.json and vectors.npz. They leave their findings in NAME.json.
+"""
+
+import json
+
+import random
+from pathlib import Path
+from typing import Any
+
+import cocotb
+import numpy as np
+from cocotb.triggers import Timer
+
+ALWAYS = 256
+"""Rates are the cycles, of 256, in which a source offers a value or a sink takes one."""
+BREACHES = {
+    1: "is unknown (X or Z)",
+    2: "was withdrawn or changed before it was taken",
+    3: "is left over after the last frame",
+    4: "has the wrong tlast",
+}
+
+
+class Bench:
+    def __init__(self, harness: Any) -> None:
+        self.harness = harness
+        self.design = json.loads(Path("design.json").read_bytes())
+        self.streams = self.design["streams"]
+        with np.load("vectors.npz") as vectors:
+            self.expected = {stream["id"]: vectors[stream["vectors"]] for stream in self.streams}
+        self.frames = len(self.expected[self.streams[0]["id"]])
+        self.sources, self.sinks = ([s for s in self.streams if s["kind"] == kind] for kind in ("input", "output"))
+        self.period = self.design["cycles_per_frame"]
+        self.random = random.Random(cocotb.plusargs["stalls"])
+        for source in self.sources:
+            Path(f"{source['id']}.codes").write_text("\n".join(map(str, self.expected[source["id"]].ravel().tolist())))
+
+    async def wait(self, cycles: int) -> None:
+        """Signals are written and read midway between rising edges."""
+        await Timer(10 * cycles, "ns")
+
+    async def reset(self) -> None:
+        h = self.harness
+        h.rst.value, h.frames.value, h.seed.value = 1, self.frames, self.random.getrandbits(32)
+        await self.wait(1)
+        h.rst.value = 0
+
+    def set_rates(self, rates: list[int]) -> None:
+        self.harness.rates.value = sum(rate << 9 * k for k, rate in enumerate(rates))
+
+    async def run_freely(self) -> None:
+        self.set_rates([ALWAYS] * len(self.sources + self.sinks))
+        while self.running():
+            await self.wait(self.period // 16 + 16)
+
+    async def run_with_stalls(self) -> None:
+        """Block the sinks until everything behind them has filled up, then let every port change its pace at random."""
+        self.set_rates([ALWAYS * 3 // 4] * len(self.sources) + [0] * len(self.sinks))
+        while self.running() and int(self.harness.idle.value) < self.design["quiet_cycles"]:
+            await self.wait(self.period // 16 + 16)
+        rates = [0] * len(self.sources + self.sinks)
+        while True:
+            rates = [self.random.choice([24, 128, 224, ALWAYS, 0 if rate else ALWAYS]) for rate in rates]
+            self.set_rates(rates)
+            await self.wait(self.random.randrange(self.period // 4 + 16) + 1)
+            if not self.running():
+                return
+
+    def running(self) -> bool:
+        h = self.harness
+        hung = not h.idle.value.is_resolvable or int(h.idle.value) > 2 * self.period + 4096
+        return h.finished.value != 1 and h.breached.value != 1 and not hung
+
+    async def judge(self, name: str) -> None:
+        self.set_rates([ALWAYS] * len(self.sources + self.sinks))
+        await self.wait(self.design["quiet_cycles"])  # time for a leftover value to show
+        self.harness.flush.value = 1
+        await self.wait(1)
+        self.harness.flush.value = 0
+        logs = {s["id"]: np.array(Path(f"{s['id']}.log").read_bytes().split(), np.int64) for s in self.streams}
+        logs = {key: log.reshape(-1, 3) for key, log in logs.items()}
+        findings = self.compare(logs)
+        if not findings["failure"]:
+            findings |= self.measure(logs)
+        Path(f"{name}.json").write_text(json.dumps(findings))
+        assert not findings["failure"], findings["failure"]["message"]
+
+    def compare(self, logs: dict[str, Any]) -> dict[str, Any]:
+        """Streams are in the order of the layers, so the first one that is wrong in a sample is the cause."""
+        values, mismatches, wrong, short = 0, 0, [], []
+        for stream in self.streams:
+            cycles, codes, breaches = logs[stream["id"]].T
+            expected, count = self.expected[stream["id"]].ravel(), int((breaches == 0).sum())
+            differing = np.flatnonzero(codes[:count] != expected[:count])
+            if stream["kind"] != "input":
+                values += expected.size
+                mismatches += differing.size + expected.size - count + int(3 in breaches[count:])
+            if differing.size:
+                at = int(differing[0])
+                found = {"expected": int(expected[at]), "actual": int(codes[at])}
+                problem = f"is {found['actual']} in the circuit and {found['expected']} in the golden model"
+                wrong.append(_failure("mismatch", stream, at, cycles[at], problem) | found)
+            elif count < len(codes):
+                wrong.append(_failure("protocol", stream, count, cycles[count], BREACHES[breaches[count]]))
+            elif count < expected.size:
+                since = int(self.harness.cycle.value) - int(self.harness.idle.value.resolve("zeros"))
+                problem = f"was never {'taken' if stream['kind'] == 'input' else 'delivered'}: the circuit hangs"
+                short.append(_failure("hang", stream, count, since, problem))
+        if not wrong and not short and self.harness.tlast_error.value != 0:
+            wrong.append(_failure("protocol", self.sources[0], 0, self.harness.cycle.value, "raised tlast_error"))
+        # An input that is not taken is nearly always the effect of a layer that has stopped.
+        short = [failure for failure in short if failure["stream"] not in [s["id"] for s in self.sources]] or short
+        failure = min(wrong or short, key=lambda failure: failure["sample"], default=None)
+        return {"values": values, "mismatches": max(mismatches, bool(failure)), "failure": failure}
+
+    def measure(self, logs: dict[str, Any]) -> dict[str, int | None]:
+        """While buffers still fill, the outputs can come faster than they will later, so the slowest stream counts."""
+        ends = {s["id"]: logs[s["id"]][s["size"] - 1 :: s["size"], 0] for s in self.streams}
+        start = min(logs[source["id"]][0, 0] for source in self.sources)
+        return {
+            "latency_cycles": int(max(ends[sink["id"]][0] for sink in self.sinks) - start + 1),
+            "cycles_per_frame": max(int(e[-1] - e[-2]) for e in ends.values()) if self.frames > 1 else None,
+        }
+
+
+def _failure(kind: str, stream: dict[str, Any], at: int, cycle: Any, problem: str) -> dict[str, Any]:
+    sample, place = divmod(at, stream["size"])
+    index = [int(i) for i in np.unravel_index(place, stream["shape"])]
+    what = f"{stream['kind']} {stream['name']!r} (stream {stream['id']})"
+    return {
+        "kind": kind,
+        "layer": stream["name"],
+        "stream": stream["id"],
+        "sample": (sample := sample + int(cocotb.plusargs["first_sample"])),
+        "index": index,
+        "cycle": int(cycle),
+        "message": f"In {what}, sample {sample}, the value at row, column, channel {tuple(index)} {problem}.",
+    }
+
+
+@cocotb.test()
+async def without_stalls(harness: Any) -> None:
+    """Consecutive frames at full speed, from the unknown state of power-up and one cycle of reset."""
+    bench = Bench(harness)
+    await bench.reset()
+    await bench.run_freely()
+    await bench.judge("without_stalls")
+
+
+@cocotb.test()
+async def with_stalls(harness: Any) -> None:
+    """The same frames with stalls on every port, after a reset in the middle of a frame."""
+    bench = Bench(harness)
+    await bench.reset()
+    bench.set_rates([ALWAYS] * len(bench.sources + bench.sinks))
+    await bench.wait(bench.period // 2 + 8)
+    await bench.reset()
+    await bench.run_with_stalls()
+    await bench.judge("with_stalls")

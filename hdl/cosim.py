@@ -1,0 +1,151 @@
+"""Runs the cocotb bench on a design's folder, with the files that are in it now."""
+
+import json
+import os
+import shutil
+import subprocess
+import sys
+import tempfile
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from bittrue.graphs.errors import InputError
+from bittrue.graphs.files import cache_folder
+from bittrue.graphs.program import Program
+from bittrue.graphs.progress import notify, progress
+from bittrue.hdl.bench import run
+from bittrue.hdl.delivery import Trace, pack_vectors, vector_keys
+from bittrue.hdl.tools import Tool, find_tool, provide_tool
+
+_WAVE_CYCLES = (2000, 50)
+"""How much of a failure's past and future the waveform shows."""
+
+
+@dataclass(frozen=True)
+class Failure:
+    """The first thing that went wrong. `index` is (row, column, channel); `kind` is mismatch, protocol or hang."""
+
+    kind: str
+    message: str
+    layer: str
+    stream: str
+    sample: int
+    index: tuple[int, int, int]
+    cycle: int
+    stalls: bool
+    expected: int | None = None
+    actual: int | None = None
+    waveform: str | None = None
+
+
+@dataclass(frozen=True)
+class CosimResult:
+    """`values` counts the codes of every layer and output, once without stalls and once with.
+
+    Cycles are measured without stalls; `cycles_per_frame` takes two frames. A failure always counts as a mismatch.
+    """
+
+    simulator: str
+    frames: int
+    values: int
+    mismatches: int
+    cycles_per_frame: int | None
+    latency_cycles: int | None
+    failure: Failure | None
+
+
+class DesignFolder:
+    """What `bittrue verilog` wrote."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path.absolute()
+        remedy = "Give a folder that `bittrue verilog` wrote, or write it again."
+        for part in "program.bt", "rtl", "test/harness.v", "test/design.json":
+            if not (path / part).exists():
+                raise InputError(f"There is no {path / part}. {remedy}")
+        self.program = Program.load(path / "program.bt")
+        shapes = {key: list(self.program.tensors[name].shape) for name, key in vector_keys(self.program).items()}
+        try:
+            description = json.loads((path / "test" / "design.json").read_bytes())
+            described = {stream["vectors"]: stream["shape"] for stream in description["streams"]}
+            self.period, self.latency = int(description["cycles_per_frame"]), int(description["latency_cycles"])
+            self.multipliers = int(description["multipliers"])
+        except (OSError, ValueError, LookupError, TypeError) as error:
+            raise InputError(f"{path / 'test' / 'design.json'} is damaged. {remedy}") from error
+        if described != shapes:
+            raise InputError(f"{path / 'program.bt'} is not the Program that the design was made from. {remedy}")
+
+    def quicker_simulator(self, frames: int) -> str:
+        """From rough rates of one core. Only the order of magnitude matters."""
+        cycles, size = 2.5 * (frames * self.period + self.latency), self.multipliers + 12 * len(self.program.steps)
+        verilator, cache = find_tool("verilator"), cache_folder() / "builds"
+        seconds = 0 if verilator else 40
+        if not verilator or not run.cached_runtime(cache, verilator.version).exists():
+            seconds += 25
+        if not verilator or not run.cached_build(self.path, cache, verilator.version).exists():
+            seconds += 8 + size // 20
+        return "icarus" if cycles * size * 1e-6 <= seconds + 1 else "verilator"
+
+    def check(self, traces: Iterable[Trace], frames: int, simulator: str | None, seed: int) -> CosimResult:
+        """Simulate each batch of `frames` in all, up to the first that fails."""
+        tool = provide_tool(self.quicker_simulator(frames) if simulator is None else simulator)
+        done, values, mismatches, failure = 0, 0, 0, None
+        measured: dict[str, Any] = {}
+        with progress(f"Co-simulating in {tool.name}", frames) as advance:
+            for trace in traces:
+                with tempfile.TemporaryDirectory(prefix="bittrue-") as scratch:
+                    work = Path(scratch)
+                    (work / "golden.npz").write_bytes(pack_vectors(self.program, trace))
+                    arguments = [f"--seed={seed + done}", f"--first-sample={done}"]
+                    passes = self._run(tool, work, arguments)
+                    if found := [Failure(**p["failure"], stalls=bool(k)) for k, p in enumerate(passes) if p["failure"]]:
+                        failure = self._with_waveform(found[0], tool, work, arguments)
+                count = len(next(iter(trace.values())))
+                done, measured = done + count, measured or passes[0]
+                values += sum(p["values"] for p in passes)
+                mismatches += sum(p["mismatches"] for p in passes)
+                advance(count)
+                if failure:
+                    break
+        cycles, latency = measured.get("cycles_per_frame"), measured.get("latency_cycles")
+        return CosimResult(tool.name, done, values, mismatches, cycles, latency, failure)
+
+    def _start(self, tool: Tool, work: Path, arguments: list[str]) -> str:
+        # A process of its own, because cocotb's runner takes its settings from the environment.
+        environment = {
+            name: value
+            for name, value in tool.environment().items()
+            if not name.startswith(("COCOTB_", "PYTEST_")) and name not in ("WAVES", "GUI", "MAKEFLAGS")
+        }
+        places = {"design": self.path, "work": work, "vectors": work / "golden.npz", "cache": cache_folder() / "builds"}
+        command = [sys.executable, run.__file__, f"--simulator={tool.name}", *arguments]
+        command += [f"--{option}={path}" for option, path in places.items()]
+        pipes: dict[str, Any] = {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}
+        return str(subprocess.run(command, env=environment, text=True, errors="replace", **pipes).stdout)
+
+    def _run(self, tool: Tool, work: Path, arguments: list[str]) -> list[dict[str, Any]]:
+        log = self._start(tool, work, arguments)
+        findings = [work / "without_stalls.json", work / "with_stalls.json"]
+        if not all(path.exists() for path in findings):
+            ending = "\n".join(log.splitlines()[-20:])
+            raise InputError(
+                f"{tool.name} could not build or run {self.path}. If its files were changed, repair them or write them "
+                f"again with `bittrue verilog`. The log ends:\n{ending}"
+            )
+        return [json.loads(path.read_bytes()) for path in findings]
+
+    def _with_waveform(self, failure: Failure, tool: Tool, work: Path, arguments: list[str]) -> Failure:
+        """Repeat the run, which is deterministic, and record the cycles around the failure."""
+        notify(f"{failure.message} Recording a waveform.")
+        before, after = _WAVE_CYCLES
+        first = max(failure.cycle - before, 0)
+        self._start(tool, work, [*arguments, "--waves", str(first), str(failure.cycle + after - first)])
+        failure = replace(failure, index=(failure.index[0], failure.index[1], failure.index[2]))
+        for waves in work.glob("waves.*"):
+            folder = self.path if os.access(self.path, os.W_OK) else None
+            handle, name = tempfile.mkstemp(waves.suffix, "failure-", folder)
+            os.close(handle)
+            return replace(failure, waveform=str(shutil.copy(waves, name)))
+        return failure

@@ -1,0 +1,59 @@
+"""Writes a set of generated files into a folder that may also hold the user's own."""
+
+import hashlib
+import json
+from collections.abc import Mapping
+from contextlib import ExitStack
+from pathlib import Path
+
+from bittrue.graphs.errors import InputError
+from bittrue.graphs.files import check_replaceable, replacing
+
+MANIFEST = ".bittrue-files.json"
+"""For each file that bittrue wrote, the digests that it may have."""
+
+
+def write_folder(folder: Path, files: Mapping[str, bytes]) -> None:
+    """Replace or delete only files that are as an earlier call left them. Nothing changes until all are written."""
+    known = _read_manifest(folder)
+    new = {name: [_digest(content)] for name, content in files.items()}
+    either = {name: known.get(name, []) + new.get(name, []) for name in known | new}
+
+    def is_ours(path: Path) -> bool:
+        return path.is_file() and _digest(path.read_bytes()) in either[path.relative_to(folder).as_posix()]
+
+    try:
+        for name in files:
+            check_replaceable(folder / name, is_ours)
+        stale = [folder / name for name in known if name not in files and is_ours(folder / name)]
+        with ExitStack() as renames:
+            for name, content in files.items():
+                renames.enter_context(replacing(folder / name)).write_bytes(content)
+            _write_manifest(folder, either)  # so that a run that is killed among the renames can be repeated
+        for path in stale:
+            path.unlink()
+        _write_manifest(folder, new)
+    except OSError as error:
+        raise InputError(f"Cannot write {error.filename}: {error.strerror}. Check the folder.") from error
+
+
+def _digest(content: bytes) -> str:
+    return hashlib.sha256(content).hexdigest()
+
+
+def _read_manifest(folder: Path) -> dict[str, list[str]]:
+    path = folder / MANIFEST
+    if not path.exists():
+        return {}
+    try:
+        listed = {Path(name): list(digests) for name, digests in json.loads(path.read_bytes()).items()}
+    except (OSError, ValueError, AttributeError, TypeError) as error:
+        raise InputError(
+            f"{path} is damaged, so bittrue cannot tell its files from yours. Use a new folder."
+        ) from error
+    return {name.as_posix(): digests for name, digests in listed.items() if not name.anchor and ".." not in name.parts}
+
+
+def _write_manifest(folder: Path, digests: Mapping[str, list[str]]) -> None:
+    with replacing(folder / MANIFEST) as scratch:
+        scratch.write_text(json.dumps(digests, indent=1, sort_keys=True) + "\n")

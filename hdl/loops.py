@@ -1,0 +1,61 @@
+"""Nested loops as counters, and addresses that follow them without a multiplier."""
+
+from collections.abc import Sequence
+
+from amaranth import Cat, Const, Module, Mux, Signal, Value
+
+
+class Loops:
+    """Loops of `counts` turns, outermost first. They take one step in each cycle with `advance`, and never end."""
+
+    def __init__(self, m: Module, counts: Sequence[int], advance: Value, name: str) -> None:
+        self.m, self.counts, self.advance = m, counts, advance
+        self.last = [Signal(name=f"{name}_last{k}") if n > 1 else Const(1) for k, n in enumerate(counts)]
+        for level, count in enumerate(counts):
+            if count > 1:
+                turn, last = Signal(range(count), name=f"{name}_turn{level}"), self.last[level]
+                step = advance & self.ending(level + 1)
+                m.d.sync += turn.eq(Mux(step, Mux(last, 0, turn + 1), turn))
+                m.d.sync += last.eq(Mux(step, turn == count - 2, last))
+
+    def ending(self, level: int = 0) -> Value:
+        """Whether the loop at `level`, with all those inside it, is at its last step."""
+        flags = [last for last in self.last[level:] if isinstance(last, Signal)]
+        return Cat(flags).all() if flags else Const(1)
+
+    def changes(self, strides: Sequence[int], period: int = 0) -> list[int]:
+        """How sum(stride * turn) + period * rounds changes: when all loops start again, then when each one turns."""
+        spans = [stride * (count - 1) for stride, count in zip(strides, self.counts, strict=True)]
+        return [stride - sum(spans[level:]) for level, stride in enumerate([period, *strides])]
+
+    def select(self, changes: Sequence[int]) -> Value:
+        """Of one value for each kind of step, in the order of `changes`, the one for the coming step."""
+        chosen = Const(changes[0])
+        for last, change in zip(self.last, changes[1:], strict=True):
+            if isinstance(last, Signal) and not (isinstance(chosen, Const) and chosen.value == change):
+                chosen = Mux(last, chosen, change)
+        return chosen
+
+    def track(self, strides: Sequence[int], name: str, start: int = 0) -> Signal:
+        """A register that holds start + sum(stride * turn). No stride is negative."""
+        end = start - self.changes(strides)[0]
+        value = Signal(range(start, max(end, 1) + 1), init=start, name=name)
+        self.m.d.sync += value.eq(Mux(self.advance, value + self.select(self.changes(strides)), value))
+        return value
+
+    def track_ring(
+        self, strides: Sequence[int], period: int, start: int, banks: int, words: int, name: str
+    ) -> tuple[Signal, Value]:
+        """The same for an address in a ring of `banks` x `words` (a power of two), as its word and its bank."""
+        changes = self.changes(strides, period)
+        word = Signal(range(words), init=start // banks % words, name=f"{name}_word")
+        following = word + self.select([change // banks % words for change in changes])
+        bank = Const(start % banks)
+        if any(change % banks for change, count in zip(changes, [2, *self.counts], strict=True) if count > 1):
+            bank = Signal(range(banks), init=start % banks, name=f"{name}_bank")
+            moved = bank + self.select([change % banks for change in changes])
+            carry = moved >= banks
+            self.m.d.sync += bank.eq(Mux(self.advance, Mux(carry, moved - banks, moved), bank))
+            following = Mux(carry, following + 1, following)
+        self.m.d.sync += word.eq(Mux(self.advance, following, word))
+        return word, bank

@@ -1,0 +1,1 @@
+"""One streaming stage for each primitive of a Program."""

@@ -1,0 +1,86 @@
+"""Stages that make each value from the values at the same place of their inputs."""
+
+from collections.abc import Sequence
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+from amaranth import Cat, Module, Signal, Value
+
+from bittrue.graphs.ops import Array, Lookup, Product, Sum
+from bittrue.graphs.program import Step
+from bittrue.hdl.arithmetic import Factor, Pipeline, add_trees, tree_depth
+from bittrue.hdl.constants import Constants
+from bittrue.hdl.memories import Image, Rom
+from bittrue.hdl.stages.base import Stage, earliest_starts
+
+
+def gain_factors(step: Step) -> list[Factor]:
+    gains = step.op.gains if isinstance(step.op, Sum) else []
+    return [Factor(f"gain{k}", gain) for k, gain in enumerate(gains)]
+
+
+class PointwiseStage(Stage):
+    """A Sum, a Product, a Lookup, or a Move that keeps every value in its place."""
+
+    @cached_property
+    def _factors(self) -> list[Factor]:
+        return gain_factors(self.step)
+
+    @cached_property
+    def _gains(self) -> Constants:
+        return Constants(self.step.shape, {name: a for factor in self._factors for name, a in factor.fields.items()})
+
+    @cached_property
+    def _table(self) -> Image | None:
+        if not isinstance(op := self.step.op, Lookup):
+            return None
+        [x] = self.inputs
+        return Image(op.table[x.low - op.first : x.high + 1 - op.first, None], (self.requantization.sum_shape.width,))
+
+    @property
+    def sum_latency(self) -> int:
+        return {Sum: 2 + tree_depth(len(self.inputs)), Product: 2, Lookup: 3}.get(type(self.step.op), 1)
+
+    @property
+    def memory_bits(self) -> int:
+        return super().memory_bits + self._gains.memory_bits + (self._table.bits if self._table else 0)
+
+    def departures(self, arrivals: Sequence[Array]) -> Array:
+        return earliest_starts(np.max(arrivals, axis=0), np.arange(self.step.output.size)) + self.latency
+
+    def build_sums(self, m: Module, inputs: Sequence[Any], room: Value) -> tuple[Value, Value, Value]:
+        take, shape = Signal(), self.requantization.sum_shape
+        ready, gains = self._gains.build(m, f"{self.name}_gains", take)
+        m.d.comb += take.eq(room & ready & Cat(port.valid for port in inputs).all())
+        m.d.comb += [port.ready.eq(take) for port in inputs]
+        pipe = Pipeline(m, take, **gains)
+        pipe.step(**{f"x{k}": port.payload for k, port in enumerate(inputs)})
+        if self._factors:
+            pipe.step(shape, **{f"x{k}": f.apply(pipe, pipe[f"x{k}"]) for k, f in enumerate(self._factors)})
+            pipe.add(x0=add_trees(pipe, [[pipe[f"x{k}"] for k in range(len(inputs))]], shape)[0])
+        elif self._table:
+            m.submodules.lookup = rom = Rom(f"{self.name}_lookup", self._table)
+            m.d.comb += [rom.address.eq(pipe["x0"] - self.inputs[0].low), rom.read.eq(pipe.valid)]
+            pipe.step()
+            pipe.step(x0=rom.data)
+        elif isinstance(self.step.op, Product):
+            pipe.step(shape, x0=pipe["x0"] * pipe["x1"])
+        assert pipe.depth == self.sum_latency
+        return take, pipe.valid, pipe["x0"]
+
+
+class WireStage(PointwiseStage):
+    """A reshape that changes no code."""
+
+    @property
+    def latency(self) -> int:
+        return 0
+
+    @property
+    def memory_bits(self) -> int:
+        return 0
+
+    def build(self, m: Module, inputs: Sequence[Any], output: Any) -> None:
+        [source] = inputs
+        m.d.comb += [output.payload.eq(source.payload), output.valid.eq(source.valid), source.ready.eq(output.ready)]
