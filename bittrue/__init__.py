@@ -1,0 +1,74 @@
+"""Bit-true simulation of reduced-precision neural networks, and Verilog that is proven to match it."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from bittrue.checking import check
+    from bittrue.demo import run_demo
+    from bittrue.golden import Golden
+    from bittrue.graphs.errors import InputError
+    from bittrue.graphs.importer import Model, UnsupportedError
+    from bittrue.graphs.plan import Plan
+    from bittrue.graphs.program import Program
+    from bittrue.graphs.progress import show_progress
+    from bittrue.hardware import cosimulate, find_tools, write_verilog
+    from bittrue.inspection import inspect
+    from bittrue.loading import load, read_data
+    from bittrue.quantization import quantize, save
+    from bittrue.sim.engine import Simulator
+    from bittrue.simulation import simulate
+
+# Each name is imported when first used, so that `--help` is instant and simulating needs no HDL package.
+_MODULES = {
+    "Golden": "golden",
+    "InputError": "graphs.errors",
+    "Model": "graphs.importer",
+    "Plan": "graphs.plan",
+    "Program": "graphs.program",
+    "Simulator": "sim.engine",
+    "UnsupportedError": "graphs.importer",
+    "check": "checking",
+    "cosimulate": "hardware",
+    "find_tools": "hardware",
+    "inspect": "inspection",
+    "load": "loading",
+    "quantize": "quantization",
+    "read_data": "loading",
+    "run_demo": "demo",
+    "save": "quantization",
+    "show_progress": "graphs.progress",
+    "simulate": "simulation",
+    "write_verilog": "hardware",
+}
+__all__ = [
+    "Golden",
+    "InputError",
+    "Model",
+    "Plan",
+    "Program",
+    "Simulator",
+    "UnsupportedError",
+    "check",
+    "cosimulate",
+    "find_tools",
+    "inspect",
+    "load",
+    "quantize",
+    "read_data",
+    "run_demo",
+    "save",
+    "show_progress",
+    "simulate",
+    "write_verilog",
+]
+
+if not TYPE_CHECKING:
+
+    def __getattr__(name: str) -> Any:
+        if name not in _MODULES:
+            raise AttributeError(f"module 'bittrue' has no attribute {name!r}")
+        return getattr(import_module(f"bittrue.{_MODULES[name]}"), name)
+
+    def __dir__() -> list[str]:
+        return __all__

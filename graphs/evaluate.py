@@ -1,4 +1,4 @@
-"""Running a Graph in float32, to calibrate it and to see each tensor as it was meant to be."""
+"""Running a Graph in floating point, to calibrate it and to see each tensor as it was meant to be."""
 
 import math
 from collections.abc import Iterator, Mapping, Sequence
@@ -17,9 +17,9 @@ def batch_size(graph: Graph) -> int:
     return max(1, _BATCH_VALUES // max(map(math.prod, graph.shapes.values())))
 
 
-def trace(graph: Graph, inputs: Mapping[str, Array]) -> Iterator[tuple[str, Array]]:
+def trace(graph: Graph, inputs: Mapping[str, Array], dtype: type = np.float32) -> Iterator[tuple[str, Array]]:
     """Each tensor's name and values in turn, from raw samples by input name. Only what is still needed is kept."""
-    live = {port.tensor: port.store(inputs[port.name]).astype(np.float32) for port in graph.inputs}
+    live: dict[str, Array] = {port.tensor: port.store(inputs[port.name]).astype(dtype) for port in graph.inputs}
     yield from list(live.items())
     for node in graph.nodes:
         live[node.name] = evaluate(node, [live[name] for name in node.inputs])
@@ -38,7 +38,7 @@ def evaluate(node: Node, inputs: Sequence[Array]) -> Array:
     with np.errstate(all="ignore"):  # callers look for NaN and infinity in the result, and can name the node
         values = apply(node.op, inputs)
         if node.is_scaled:
-            values = values * node.gain.astype(np.float32) + node.offset.astype(np.float32)
+            values = values * node.gain.astype(values.dtype) + node.offset.astype(values.dtype)
         if node.is_clipped:
             values = values.clip(node.low, node.high)
         return node.grid.codes(values) * node.grid.scale if node.grid else values
@@ -52,13 +52,17 @@ def apply(op: FloatOp, inputs: Sequence[Array]) -> Array:
         case Conv(weights, window, groups) if groups == x.shape[3] == len(weights) > 1:
             result = np.einsum("nhwijc,ijc->nhwc", windows(x, window), weights[..., 0].transpose(1, 2, 0).copy())
         case Conv(weights, window, groups):
-            sums = patches(x, op) @ weights.reshape(groups, len(weights) // groups, -1).transpose(0, 2, 1)
+            sums = by_group(windows(x, window), op) @ weights.reshape(groups, len(weights) // groups, -1).transpose(
+                0, 2, 1
+            )
             result = sums.transpose(1, 0, 2).reshape(len(x), *op.output_shape([x.shape[1:]]))
         case Pool(kind, window):
             cells = windows(x, window, -np.inf if kind == "max" else 0)
             result = cells.max(axis=(3, 4)) if kind == "max" else cells.sum(axis=(3, 4))
         case Sum(gains):
-            result = sum((term * gain for term, gain in zip(inputs, gains.astype(x.dtype), strict=True)), x.dtype.type(0))
+            result = sum(
+                (term * gain for term, gain in zip(inputs, gains.astype(x.dtype), strict=True)), x.dtype.type(0)
+            )
         case Product():
             result = x * inputs[1]
         case Function(_, function):
@@ -74,13 +78,12 @@ def windows(x: Array, window: Window, padding: float = 0) -> Array:
     top, left, bottom, right = window.pads
     if any(window.pads):
         x = np.pad(x, [(0, 0), (top, bottom), (left, right), (0, 0)], constant_values=padding)
-    view = sliding_window_view(x, (window.span(0), window.span(1)), axis=(1, 2))  # type: ignore[call-overload]
+    view = sliding_window_view(x, (window.span(0), window.span(1)), axis=(1, 2))
     (down, across), (rows, columns) = window.stride, window.dilation
     return np.moveaxis(view[:, ::down, ::across, :, ::rows, ::columns], 3, -1)
 
 
-def patches(x: Array, conv: Conv) -> Array:
-    """What each group's weights multiply: (groups, samples * positions, weights of one output)."""
-    cells = windows(x, conv.window)
+def by_group(cells: Array, conv: Conv) -> Array:
+    """Windows as what each group's weights multiply: (groups, windows, weights of one output)."""
     grouped = np.moveaxis(cells.reshape(*cells.shape[:-1], conv.groups, -1), -2, 0)
     return grouped.reshape(conv.groups, -1, conv.weights[0].size)

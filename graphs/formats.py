@@ -33,7 +33,7 @@ class Rounding(StrEnum):
             return np.asarray(np.rint(values))
         below = np.floor(values)
         rest = values - below
-        upward = {
+        upward: dict[Rounding, Array | bool] = {
             Rounding.AWAY: values > 0,
             Rounding.UP: True,
             Rounding.INWARD: values < 0,
@@ -41,9 +41,11 @@ class Rounding(StrEnum):
             Rounding.CEIL: True,
             Rounding.ZERO: values < 0,
             Rounding.OUTWARD: values > 0,
-        }[self]
+        }
         nearest = self in (Rounding.AWAY, Rounding.UP, Rounding.INWARD)
-        return np.asarray(below + (np.where(rest == 0.5, upward, rest > 0.5) if nearest else (rest > 0) & upward))
+        return np.asarray(
+            below + (np.where(rest == 0.5, upward[self], rest > 0.5) if nearest else (rest > 0) & upward[self])
+        )
 
 
 @dataclass(frozen=True)

@@ -103,7 +103,9 @@ class Graph:
 
     def only_reader(self, tensor: str) -> Node | None:
         """The one node that reads a tensor, if nothing else needs it."""
-        return self.readers(tensor)[0] if self.dag.out_degree(tensor) == 1 and tensor not in self.output_tensors else None
+        return (
+            self.readers(tensor)[0] if self.dag.out_degree(tensor) == 1 and tensor not in self.output_tensors else None
+        )
 
     @cached_property
     def last_reads(self) -> dict[str, list[str]]:

@@ -30,7 +30,7 @@ class Softmax:
             values = (np.rint(values / scale) + zero).clip(low, high)
         if self.dequantize:
             values = (values - self.dequantize[1]) * self.dequantize[0]
-        return values
+        return np.asarray(values)
 
 
 @dataclass(frozen=True)

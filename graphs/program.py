@@ -184,9 +184,6 @@ class Input:
     tensor: Tensor
     whole: bool = False
     """The samples are integers and are their own codes, so any other value is an error rather than rounded."""
-    resize: tuple[int, ...] = ()
-    crop: tuple[int, ...] = ()
-    """How images are brought to the input's size when they are read; see Preprocessing."""
 
     def __post_init__(self) -> None:
         require((self.port.tensor, self.port.stored_shape) == (self.tensor.name, self.tensor.shape), "a port is astray")
@@ -214,11 +211,16 @@ class Input:
 
 @dataclass(frozen=True, eq=False)
 class Program:
-    """Steps in an order in which they can run. `fingerprints` identifies the samples that calibrated them."""
+    """Steps in an order in which they can run.
+
+    No executor reads the last two fields: the Plan that makes this Program again, as TOML, and the `fingerprints` of
+    the samples that calibrated it.
+    """
 
     inputs: tuple[Input, ...]
     steps: tuple[Step, ...]
     outputs: tuple[Port, ...]
+    plan: str = ""
     fingerprints: Array = field(default_factory=lambda: np.zeros(0, np.int64))
 
     def __post_init__(self) -> None:

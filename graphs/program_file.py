@@ -21,7 +21,9 @@ VERSION = 1
 
 _KEY = "bittrue"  # one key only: safetensors writes several in no fixed order
 _OPS = (Conv, Lookup, Move, Pool, Product, Sum)
-_RECORDS = {kind.__name__: kind for kind in (*_OPS, Fixed, Input, Port, Program, Requantizer, Softmax, Step, Tensor, Window)}
+_RECORDS = {
+    kind.__name__: kind for kind in (*_OPS, Fixed, Input, Port, Program, Requantizer, Softmax, Step, Tensor, Window)
+}
 
 
 def to_bytes(program: Program) -> bytes:

@@ -16,7 +16,9 @@ def simplify(graph: Graph) -> Graph:
 
 
 def drop_unused(graph: Graph) -> Graph:
-    used = {name for layer in nx.bfs_layers(graph.dag.reverse(copy=False), list(graph.output_tensors)) for name in layer}
+    used = {
+        name for layer in nx.bfs_layers(graph.dag.reverse(copy=False), list(graph.output_tensors)) for name in layer
+    }
     return replace(graph, nodes=tuple(node for node in graph.nodes if node.name in used))
 
 
@@ -27,7 +29,12 @@ def fuse_into_producers(graph: Graph) -> Graph:
     for original in graph.nodes:
         node = replace(original, inputs=tuple(renamed.get(name, name) for name in original.inputs))
         producer = nodes.get(node.inputs[0])
-        if _is_scaling(node) and producer and graph.only_reader(original.inputs[0]) and (fused := _then(producer, node)):
+        if (
+            _is_scaling(node)
+            and producer
+            and graph.only_reader(original.inputs[0])
+            and (fused := _then(producer, node))
+        ):
             renamed[node.name] = producer.name
             node = fused
         nodes[node.name] = node
@@ -112,6 +119,7 @@ def _response(conv: Conv, scaling: Node) -> Array:
     taps = np.einsum("oijc,oc->ijo", conv.weights, offsets.repeat(len(conv.weights) // conv.groups, axis=0))
     cells = [conv.window.cells(scaling.shape, axis) for axis in (0, 1)]
     (rows, row_kinds), (columns, column_kinds) = (
-        np.unique((cells[axis] >= 0) & (cells[axis] < scaling.shape[axis]), axis=0, return_inverse=True) for axis in (0, 1)
+        np.unique((cells[axis] >= 0) & (cells[axis] < scaling.shape[axis]), axis=0, return_inverse=True)
+        for axis in (0, 1)
     )
     return compact(np.einsum("ri,sj,ijo->rso", rows, columns, taps)[np.ix_(row_kinds, column_kinds)])

@@ -59,3 +59,10 @@ def fit_layout(samples: Array, port: Port) -> Array:
 
 def _without_ones(shape: tuple[int, ...]) -> tuple[int, ...]:
     return tuple(size for size in shape if size != 1)
+
+
+def fingerprints(samples: Mapping[str, Array]) -> Array:
+    """A 64-bit hash of each sample's values, whatever their type, to recognise those that calibration saw."""
+    rows = np.concatenate([x.reshape(len(x), -1) for x in samples.values()], axis=1, dtype=np.float32, casting="unsafe")
+    factors = np.random.PCG64(0).random_raw(rows.shape[1]) | np.uint64(1)  # the raw stream is stable across versions
+    return np.asarray(np.einsum("nv,v->n", rows.view(np.uint32), factors, dtype=np.uint64).view(np.int64))

@@ -1,8 +1,8 @@
 """Element-wise arithmetic, functions of one value, and the final Softmax."""
 
 import math
-from dataclasses import replace
 from collections.abc import Callable
+from dataclasses import replace
 from functools import cache, partial
 
 import numpy as np
@@ -58,7 +58,9 @@ def batch_normalization(
     if training_mode or sum(map(bool, g.node.output)) > 1:
         raise Refusal("it is in training mode; export the model for inference", "training_mode")
     arrays = [constant(value, role) for value, role in zip(parameters, ("scale", "B", "mean", "var"), strict=True)]
-    scale, bias, mean, variance = (a.astype(np.float64).reshape(*a.shape, *[1] * (len(x.shape) - 1 - a.ndim)) for a in arrays)
+    scale, bias, mean, variance = (
+        a.astype(np.float64).reshape(*a.shape, *[1] * (len(x.shape) - 1 - a.ndim)) for a in arrays
+    )
     with np.errstate(all="ignore"):  # the Builder refuses what is not finite
         gain = scale / np.sqrt(variance + epsilon)
         return g.scaled(activation(x, "X"), gain, bias - mean * gain)
@@ -72,7 +74,13 @@ def relu(g: Builder, x: Activation) -> Activation:
 
 @operator("Clip")
 def clip(
-    g: Builder, x: Value, low: Value | None = None, high: Value | None = None, *, min: float = -math.inf, max: float = math.inf
+    g: Builder,
+    x: Value,
+    low: Value | None = None,
+    high: Value | None = None,
+    *,
+    min: float = -math.inf,
+    max: float = math.inf,
 ) -> Activation:
     """Constant bounds. As Relu."""
     top = scalar(high, "max", max)
@@ -129,7 +137,10 @@ def power(g: Builder, x: Value, exponent: Value) -> Activation:
         raise Refusal(f"the exponent is {degree}, and only 0, 1, 2 and so on are supported", "Y")
     x = activation(x, "X")
     g.check_arithmetic(x)
-    return g.function(replace(x, index=np.broadcast_to(x.index, np.broadcast_shapes(x.shape, exponent.shape))), partial(_power, degree))
+    return g.function(
+        replace(x, index=np.broadcast_to(x.index, np.broadcast_shapes(x.shape, exponent.shape))),
+        partial(_power, degree),
+    )
 
 
 def _power(degree: float, x: Array) -> Array:
@@ -153,11 +164,11 @@ def _swish(alpha: float, x: Array) -> Array:
 
 
 def _hard_swish(x: Array) -> Array:
-    return x * np.clip(x / 6 + 0.5, 0, 1)
+    return x * (x / 6 + 0.5).clip(0, 1)
 
 
 def _softplus(x: Array) -> Array:
-    return np.logaddexp(x, 0)
+    return np.logaddexp(x, 0.0)
 
 
 _ERF_POINTS = np.linspace(-6, 6, 2**16 + 1)

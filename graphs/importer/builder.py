@@ -97,11 +97,10 @@ class Builder:
         index = np.moveaxis(numbered(moved.shape), -1, axis) if x.shape else numbered(())
         return replace(x, tensors=(tensor,), index=index)
 
-    def in_order_of(self, x: Activation, array: Any) -> Array:
+    def in_order_of(self, x: Activation, array: Array) -> Array:
         """An array that broadcasts to the whole view `x`, rearranged into the storage order of its tensor."""
-        array = np.asarray(array)
         if array.size == 1:
-            return array.reshape(1, 1, 1)
+            return np.reshape(array, (1, 1, 1))
         stored = np.empty(x.index.size, array.dtype)
         stored[x.index - 1] = array
         return stored.reshape(self.shapes[x.tensors[0]])
@@ -115,7 +114,7 @@ class Builder:
         operands = [replace(x, index=np.broadcast_to(x.index, shape)) for x in operands]
         first = self.whole(next(filter(self.is_whole, operands), operands[0]))
         inputs = [self.stored(x, self.in_order_of(first, x.index)) for x in operands]
-        tensor = self.add(op, inputs, self.in_order_of(first, gain), self.in_order_of(first, offset), **stage)
+        tensor = self.add(op, inputs, *(self.in_order_of(first, np.asarray(c)) for c in (gain, offset)), **stage)
         return Activation((tensor,), first.index, first.dtype)
 
     def scaled(self, x: Activation, gain: Any = 1.0, offset: Any = 0.0, **stage: Any) -> Activation:

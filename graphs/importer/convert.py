@@ -38,7 +38,7 @@ class Unsupported:
 
 
 class Converter:
-    """`declared` has the types that ONNX infers. They stand in for a refused node's outputs, so that the walk goes on."""
+    """`declared` has the types that ONNX infers. They stand in for a refused node's outputs, so the walk goes on."""
 
     def __init__(self, model: onnx.ModelProto, declared: Mapping[str, onnx.TypeProto], batch: int) -> None:
         self.model, self.declared = model, declared
@@ -71,7 +71,9 @@ class Converter:
             except (Refusal, ValueError, IndexError, TypeError, ZeroDivisionError) as error:
                 # NumPy's and Python's complaints are about the node too: shapes that do not fit, missing inputs.
                 reason = str(error) if isinstance(error, Refusal) else f"it is malformed, or mixes samples ({error})"
-                self.unsupported.append(Unsupported(g.name, str(node.op_type), getattr(error, "attribute", None), reason))
+                self.unsupported.append(
+                    Unsupported(g.name, str(node.op_type), getattr(error, "attribute", None), reason)
+                )
                 self._stand_in(node)
             for name in node.input:
                 reads[name] -= 1
@@ -122,14 +124,16 @@ class Converter:
             raise Refusal(f"the model's constants are past the limit of {MAX_CONSTANT_SIZE:,} values")
         return _widened(numpy_helper.to_array(tensor))
 
-    def _fold(self, inputs: Sequence[Value | None], attributes: dict[str, Any], entry: Operator | None) -> list[Constant]:
+    def _fold(
+        self, inputs: Sequence[Value | None], attributes: dict[str, Any], entry: Operator | None
+    ) -> list[Constant]:
         g = self.g
         if g.node.op_type == "Constant" and "value" in attributes:
             return [self._constant(attributes["value"])]
         if any(isinstance(value, onnx.GraphProto) for value in attributes.values()):
             raise Refusal("control flow is not supported")
         constants = [value if isinstance(value, Constant) else None for value in inputs]
-        arrays = [value and value.value for value in constants]
+        arrays = [value.value if value else None for value in constants]
         limit = self.room + sum(array.size for array in arrays if array is not None)
         results = [_widened(array) for array in run_node(g.node, arrays, g.opset, limit)]
         self.room = min(self.room, limit - sum(result.value.size for result in results))
@@ -154,9 +158,10 @@ class Converter:
     def _check_batch(self, name: str, value: Value) -> None:
         """With a batch baked in, every tensor of the model must be exactly that many of ours."""
         shape = self._declared_shape(name)
-        if self.g.batch > 1 and isinstance(value, Activation) and shape is not None:
-            if math.prod(shape) != self.g.batch * value.index.size:
-                raise Refusal(f"it does not treat the {self.g.batch} samples of the batch alike and apart")
+        if self.g.batch == 1 or shape is None or isinstance(value, Constant):
+            return
+        if math.prod(shape) != self.g.batch * value.index.size:
+            raise Refusal(f"it does not treat the {self.g.batch} samples of the batch alike and apart")
 
     def _stand_in(self, node: onnx.NodeProto) -> None:
         for name in filter(None, node.output):
@@ -164,7 +169,9 @@ class Converter:
             if shape and shape[0] == self.g.batch and dtype in FLOATS:
                 port = Port(name, "", tuple(shape[1:]), channels_first=len(shape) > 2)
                 with suppress(Refusal):
-                    self.values[name] = self.g.view(replace(port, tensor=self.g.declare(name, port.stored_shape)), dtype)
+                    self.values[name] = self.g.view(
+                        replace(port, tensor=self.g.declare(name, port.stored_shape)), dtype
+                    )
                     continue
             self.unknown.add(name)
 

@@ -28,8 +28,29 @@ MAX_VALUES = 2**32
 OLDEST_OPSET = 7
 
 _ONNX_ERRORS = (onnx.checker.ValidationError, onnx.shape_inference.InferenceError, RuntimeError, ValueError)
-_KEEP_AXES = {"Add", "Cast", "Clip", "DequantizeLinear", "Div", "Identity", "Mul", "Pad", "Quant", "QuantizeLinear", "Sub"}
-_WINDOWED = {"AveragePool", "BatchNormalization", "Conv", "ConvInteger", "ConvTranspose", "LRN", "MaxPool", "QLinearConv"}
+_KEEP_AXES = {
+    "Add",
+    "Cast",
+    "Clip",
+    "DequantizeLinear",
+    "Div",
+    "Identity",
+    "Mul",
+    "Pad",
+    "Quant",
+    "QuantizeLinear",
+    "Sub",
+}
+_WINDOWED = {
+    "AveragePool",
+    "BatchNormalization",
+    "Conv",
+    "ConvInteger",
+    "ConvTranspose",
+    "LRN",
+    "MaxPool",
+    "QLinearConv",
+}
 _SHOWN = 50
 
 
@@ -126,7 +147,9 @@ class Model:
         graph = self.proto.graph
         opset = max((entry.version for entry in self.proto.opset_import if entry.domain in ONNX_DOMAINS), default=0)
         if not graph.output or not opset:
-            raise InputError(f"{self.name} is cut short or is not an ONNX model: it lacks outputs or an opset. Export it again.")
+            raise InputError(
+                f"{self.name} is cut short or is not an ONNX model: it lacks outputs or an opset. Export it again."
+            )
         if not OLDEST_OPSET <= opset <= onnx.defs.onnx_opset_version():
             raise InputError(
                 f"{self.name} has opset {opset}, and {OLDEST_OPSET} to {onnx.defs.onnx_opset_version()} are supported. "
@@ -178,7 +201,8 @@ class Model:
         large = [tensor for tensor in graph.initializer if math.prod(tensor.dims) > 64]
         weights = [onnx.helper.make_tensor_value_info(tensor.name, tensor.data_type, tensor.dims) for tensor in large]
         outline = onnx.helper.make_model(
-            onnx.helper.make_graph(graph.node, "outline", inputs + weights, [], small), opset_imports=self.proto.opset_import
+            onnx.helper.make_graph(graph.node, "outline", inputs + weights, [], small),
+            opset_imports=self.proto.opset_import,
         )
         try:
             inferred = list(onnx.shape_inference.infer_shapes(outline, data_prop=True).graph.value_info)
@@ -199,7 +223,8 @@ class Model:
         if sizes[largest] > MAX_TENSOR_SIZE or sum(sizes.values()) > MAX_VALUES:
             raise InputError(
                 f"For one sample, the tensor {largest!r} of {self.name} has {sizes[largest]:,} values and all tensors "
-                f"have {sum(sizes.values()):,}. The limits are {MAX_TENSOR_SIZE:,} and {MAX_VALUES:,}. Use smaller inputs."
+                f"have {sum(sizes.values()):,}. The limits are {MAX_TENSOR_SIZE:,} and {MAX_VALUES:,}. "
+                "Use smaller inputs."
             )
         return {value.name: value.type for value in inferred}
 

@@ -12,8 +12,17 @@ from bittrue.graphs.formats import Grid, Rounding
 from bittrue.graphs.importer.builder import Builder
 from bittrue.graphs.importer.runtime import run_node
 from bittrue.graphs.importer.table import Refusal, operator
-from bittrue.graphs.importer.values import FLOATS, INTEGERS, Activation, Constant, Value, activation, constant, scalar
-from bittrue.graphs.importer.values import type_name
+from bittrue.graphs.importer.values import (
+    FLOATS,
+    INTEGERS,
+    Activation,
+    Constant,
+    Value,
+    activation,
+    constant,
+    scalar,
+    type_name,
+)
 from bittrue.graphs.ops import MAX_TENSOR_SIZE, Array
 
 _EXACT = 2**24  # float32, the one type that every operator takes, holds whole numbers up to here
@@ -31,7 +40,7 @@ def follow(g: Builder, integers: Array, others: Sequence[Array | None], limit: i
 
 
 def _moved(g: Builder, x: Activation, others: Sequence[Value | None]) -> list[Activation]:
-    arrays = [value and constant(value, f"number {i + 2}") for i, value in enumerate(others)]
+    arrays = [constant(value, f"number {i + 2}") if value else None for i, value in enumerate(others)]
     indices = follow(g, x.index, arrays)
     groups: Sequence[Array | None] = [None] * len(indices) if x.groups is None else follow(g, x.groups, arrays)
     if x.softmax and any(index.size != x.index.size for index in indices):
@@ -141,7 +150,9 @@ def cast_like(g: Builder, x: Value, like: Value, *, saturate: int = 1, round_mod
         return cast(g, x, to=like.dtype)
     if like.dtype not in (*FLOATS, TensorProto.INT32, TensorProto.INT64):
         raise Refusal(f"a constant cast to {type_name(like.dtype)} is not supported")
-    return replace(x, value=x.value.astype(np.float32 if like.dtype in FLOATS else type_name(like.dtype)), dtype=like.dtype)
+    return replace(
+        x, value=x.value.astype(np.float32 if like.dtype in FLOATS else type_name(like.dtype)), dtype=like.dtype
+    )
 
 
 @operator("Shape", moves=True, folds=False)

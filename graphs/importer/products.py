@@ -74,7 +74,9 @@ def conv(
     order = np.argsort(index[0, 0], kind="stable") if group == 1 and weights.shape[1] == index.shape[2] else slice(None)
     tensor = g.stored(x, index[..., order])
     bias_values = constant(bias, "B", 0.0)
-    result = _multiply(g, tensor, weights, lambda w: _as_2d(w)[:, order].transpose(0, 2, 3, 1), window, group, bias_values)
+    result = _multiply(
+        g, tensor, weights, lambda w: _as_2d(w)[:, order].transpose(0, 2, 3, 1), window, group, bias_values
+    )
     return from_image(x, result, numbered(g.shapes[result]))
 
 
@@ -160,7 +162,11 @@ def matmul(g: Builder, a: Value, b: Value) -> Activation:
     kernel = shape[:2] if len(rows) == 1 else (1, 1)
     tensor = g.stored(a, rows[row_order][:, column_order].reshape(shape))
     result = _multiply(
-        g, tensor, b, lambda w: w.reshape(depth, outputs).T[:, column_order].reshape(outputs, *kernel, -1), Window(kernel)
+        g,
+        tensor,
+        b,
+        lambda w: w.reshape(depth, outputs).T[:, column_order].reshape(outputs, *kernel, -1),
+        Window(kernel),
     )
     leading = np.broadcast_shapes(a.shape[:-2], b.shape[:-2])
     shape_out = (*leading, *a.shape[-2:-1], *([outputs] if len(b.shape) > 1 else []))

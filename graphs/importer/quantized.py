@@ -10,7 +10,16 @@ from bittrue.graphs.formats import MAX_BITS, Fixed, Grid, Rounding
 from bittrue.graphs.importer.builder import Builder
 from bittrue.graphs.importer.products import conv, matmul
 from bittrue.graphs.importer.table import QONNX_DOMAINS, Refusal, operator
-from bittrue.graphs.importer.values import INTEGERS, Activation, Constant, Value, activation, constant, scalar, type_name
+from bittrue.graphs.importer.values import (
+    INTEGERS,
+    Activation,
+    Constant,
+    Value,
+    activation,
+    constant,
+    scalar,
+    type_name,
+)
 from bittrue.graphs.ops import Array
 
 _QONNX_ROUNDINGS = {
@@ -84,7 +93,9 @@ def quantize_linear(
         return Constant(np.asarray(rounded, np.int32), dtype)
     uniform = scale.size == zero.size == 1
     if x.softmax and not x.softmax.quantize and uniform:
-        return replace(x, dtype=dtype, softmax=replace(x.softmax, quantize=(float(scale), int(zero), codes.low, codes.high)))
+        return replace(
+            x, dtype=dtype, softmax=replace(x.softmax, quantize=(float(scale), int(zero), codes.low, codes.high))
+        )
     x = g.decoded(x)
     if uniform:
         real = g.scaled(x, grid=Grid(float(scale), codes.low - int(zero), codes.high - int(zero)))
@@ -263,7 +274,9 @@ def trunc(
     codes = replace(codes, rounding=_rounding(rounding_mode))
     bits = _whole(out[-1], "out_bitwidth", 1, MAX_BITS)
     if len(out) == 1:
-        return _round(g, whole, one * 2.0 ** (_whole(in_bitwidth, "in_bitwidth", 1, 64) - bits), 0 * one, codes, scales, zero)
+        return _round(
+            g, whole, one * 2.0 ** (_whole(in_bitwidth, "in_bitwidth", 1, 64) - bits), 0 * one, codes, scales, zero
+        )
     out_scale = _scales(out[0], "out_scale")
     dropped = 2.0 ** np.rint(np.log2(out_scale / scales))
     low, high = _limits(bits, signed, narrow)
@@ -290,7 +303,10 @@ def float_quant(
     """QONNX. Saturating formats whose largest value is under 2³¹ of their smallest step, such as FP4, FP6 and E4M3."""
     if not saturation:
         raise Refusal("overflow to infinity or NaN is not supported", "saturation")
-    exponent, mantissa = _whole(exponent_bitwidth, "exponent_bitwidth", 1, 8), _whole(mantissa_bitwidth, "mantissa_bitwidth", 0, 23)
+    exponent, mantissa = (
+        _whole(exponent_bitwidth, "exponent_bitwidth", 1, 8),
+        _whole(mantissa_bitwidth, "mantissa_bitwidth", 0, 23),
+    )
     bias = _whole(exponent_bias, "exponent_bias", -256, 256)
     step = 2.0 ** (1 - bias - mantissa)
     largest = min(scalar(max_val, "max_val"), (2 - 2.0**-mantissa) * 2.0 ** (2**exponent - 1 - bias)) / step

@@ -75,7 +75,12 @@ def run_node(node: onnx.NodeProto, inputs: Sequence[Array | None], opset: int, l
             if (size := math.prod(dim.dim_value for dim in kind.tensor_type.shape.dim)) > limit:
                 raise Refusal(f"its output has {size:,} values, past the limit of {limit:,}")
         results: list[Array] = open_session(model, optimize=False).run(None, feeds)
-    except (*RUNTIME_ERRORS, onnx.shape_inference.InferenceError, onnx.checker.ValidationError, onnx.defs.SchemaError) as error:  # type: ignore[misc]
+    except (
+        *RUNTIME_ERRORS,
+        onnx.shape_inference.InferenceError,
+        onnx.checker.ValidationError,
+        onnx.defs.SchemaError,
+    ) as error:  # type: ignore[misc]
         raise Refusal(str(error).strip().splitlines()[0]) from error
     if not all(isinstance(result, np.ndarray) for result in results):
         raise Refusal("its output is not a tensor")

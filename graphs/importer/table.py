@@ -58,5 +58,7 @@ def operator_table() -> str:
     rows: dict[Callable[..., Any], list[str]] = {}
     for name, entry in sorted(OPERATORS.items()):
         rows.setdefault(entry.function, []).append(name)
-    lines = [f"| {', '.join(names)} | {' '.join((function.__doc__ or '').split())} |" for function, names in rows.items()]
+    lines = [
+        f"| {', '.join(names)} | {' '.join((function.__doc__ or '').split())} |" for function, names in rows.items()
+    ]
     return "\n".join(["| Operator | Notes |", "|---|---|", *lines])

@@ -44,13 +44,20 @@ def sliding(
     strides: Sequence[int] | None,
 ) -> Window:
     rank = len(x.shape) - 2
-    for name, values, count in (("kernel_shape", kernel, 1), ("dilations", dilations, 1), ("strides", strides, 1), ("pads", pads, 2)):
+    for name, values, count in (
+        ("kernel_shape", kernel, 1),
+        ("dilations", dilations, 1),
+        ("strides", strides, 1),
+        ("pads", pads, 2),
+    ):
         if values and len(values) != count * rank:
             raise Refusal(f"{name} is {list(values)}, but the input is {rank}-D", name)
     window = Window(pair(kernel, 1), pair(strides, 1), pair(dilations, 1))
     if auto_pad in ("SAME_UPPER", "SAME_LOWER"):
         sizes = as_image(x).shape
-        total = np.array([max((sizes[a] - 1) // window.stride[a] * window.stride[a] + window.span(a) - sizes[a], 0) for a in (0, 1)])
+        total = np.array(
+            [max((sizes[a] - 1) // window.stride[a] * window.stride[a] + window.span(a) - sizes[a], 0) for a in (0, 1)]
+        )
         before = total // 2 if auto_pad == "SAME_UPPER" else total - total // 2
         return replace(window, pads=(*before.tolist(), *(total - before).tolist()))
     if auto_pad not in ("NOTSET", "VALID", ""):
@@ -91,7 +98,9 @@ def pool(
     else:
         counted = asked.pads if count_include_pad else (0, 0, 0, 0)
         cells = [window.cells(index.shape, axis) for axis in (0, 1)]
-        counts = [((cells[a] >= -counted[a]) & (cells[a] < index.shape[a] + counted[a + 2])).sum(axis=1) for a in (0, 1)]
+        counts = [
+            ((cells[a] >= -counted[a]) & (cells[a] < index.shape[a] + counted[a + 2])).sum(axis=1) for a in (0, 1)
+        ]
         if not all(count.all() for count in counts):
             raise Refusal("a window lies wholly in the padding", "pads")
         result = g.add(Pool("sum", window), [tensor], gain=1 / np.outer(*counts)[..., None])
@@ -145,7 +154,9 @@ def reduce(
 
 
 @operator("LRN")
-def lrn(g: Builder, x: Activation, *, size: int, alpha: float = 1e-4, beta: float = 0.75, bias: float = 1.0) -> Activation:
+def lrn(
+    g: Builder, x: Activation, *, size: int, alpha: float = 1e-4, beta: float = 0.75, bias: float = 1.0
+) -> Activation:
     """A square, a window sum across channels, a function and a product."""
     squares = g.product(x, x)
     rows = np.moveaxis(squares.index, 1, -1)

@@ -136,7 +136,13 @@ def _selection(step: Step, inputs: Sequence[Buffer], taps: Array, isa: Instructi
     channels = step.shape[2]
     blocks = [(first, min(isa.lanes, channels - first), first, 0) for first in range(0, channels, isa.lanes)]
     passes = [
-        (number * taps.size, taps.size, x.coding.base if isinstance(step.op, Product) else 0, x.coding.planes, x.plane_stride)
+        (
+            number * taps.size,
+            taps.size,
+            x.coding.base if isinstance(step.op, Product) else 0,
+            x.coding.planes,
+            x.plane_stride,
+        )
         for number, x in enumerate(inputs)
     ]
     job = _loops(blocks, passes, [taps + x.start for x in inputs])
@@ -178,7 +184,7 @@ def _products(
         for x, w in zip(inputs, weights, strict=True)
         for plane in range(x.coding.planes)
     ]
-    if not shared and (narrow or sum(np.abs(p.weights * 256.0 * 2**p.shift).sum(axis=(1, 2)) for p in passes).max() < 2**31):
+    if not shared and (narrow or _largest_sum(passes) < SIGN_BIT):
         merged = np.concatenate([p.weights.astype(np.int64) << p.shift for p in passes], axis=1)
         passes = [_Pass(np.concatenate([p.taps for p in passes]), merged, 0)]
     else:
@@ -200,6 +206,10 @@ def _products(
     return job | {"kind": kind, "weights": np.concatenate(packed, axis=None)}, correction
 
 
+def _largest_sum(passes: Sequence[_Pass]) -> float:
+    return float(np.sum([np.abs(p.weights * 255.0 * 2**p.shift).sum(axis=(1, 2)) for p in passes], axis=0).max())
+
+
 def _in_fours(offsets: Array, weights: Array) -> tuple[Array, Array]:
     """Gather neighbouring input bytes into taps of four. Bytes that only fill up a tap get a weight of zero."""
     positions = np.arange(offsets.size)
@@ -218,10 +228,12 @@ def _byte_passes(whole: _Pass) -> Iterator[_Pass]:
     rest, shift = whole.weights, whole.shift
     while rest.any():
         byte = rest.astype(np.int8)
-        used = np.flatnonzero(byte.any(axis=0).any(axis=1))
+        used = np.flatnonzero(np.any(np.any(byte, axis=0), axis=1))
         for first in range(0, used.size, _SAFE_TAPS):
             chosen = used[first : first + _SAFE_TAPS]
-            yield _Pass(whole.taps[chosen], byte if chosen.size == whole.taps.size else byte.take(chosen, axis=1), shift)
+            yield _Pass(
+                whole.taps[chosen], byte if chosen.size == whole.taps.size else byte.take(chosen, axis=1), shift
+            )
         rest, shift = (rest.astype(np.promote_types(rest.dtype, np.int16)) >> 8) + (byte < 0), shift + 8
 
 
@@ -244,8 +256,8 @@ def _constants(step: Step, correction: Array | int, narrow: bool, lanes: int) ->
     scaling = scaling.reshape(kinds.size, 2, -1)
     if kinds.size > 1:
         as_bytes = scaling.reshape(kinds.size, -1).view(f"V{scaling[0].nbytes}")
-        _, firsts, kinds.flat = np.unique(as_bytes, return_index=True, return_inverse=True)
-        scaling = scaling[firsts]
+        _, firsts, inverse = np.unique(as_bytes, return_index=True, return_inverse=True)
+        scaling, kinds = scaling[firsts], inverse.reshape(kinds.shape)
     shift = r.shift.ravel()
     rounding = _rounding_constants(r.rounding, np.full_like(shift, 62) if r.precision else shift, 31 if narrow else 63)
     rows = np.zeros((4 + 2 * len(scaling), channels + -channels % lanes + lanes), np.int64)

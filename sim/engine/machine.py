@@ -4,7 +4,7 @@ A tensor is stored as planes of unsigned bytes: plane k has byte k of `code - ba
 every width: a wide product is several passes of narrow ones.
 """
 
-import hashlib
+import zlib
 from collections.abc import Callable
 from functools import cache
 from pathlib import Path
@@ -148,13 +148,12 @@ def _compute(isa: str, lanes: int, pixels: int, job: Any, arena: int, samples: i
 
 
 @cache
-def compile_machine(isa: str) -> Callable[[Array, int, Array, int, int], None]:
+def compile_machine(isa: str) -> Callable[[Array, int, Array, int, int], int]:
     """`run(jobs, arena address, addresses of the input and output arrays, samples, samples in a block)`."""
     lanes, pixels = INSTRUCTION_SETS[isa].lanes, INSTRUCTION_SETS[isa].pixels
     # numba's cache notices changes to this file and to the closure, but not to the files that emit the kernels.
     sources = b"".join(Path(__file__).with_name(name).read_bytes() for name in ("tiles.py", "vectors.py"))
-    version = hashlib.sha256(sources).digest()[0:7]
-    stamp = int.from_bytes(version)
+    stamp = zlib.crc32(sources)
 
     def run(jobs: Array, arena: int, arrays: Array, samples: int, block: int) -> int:
         for first in range(0, samples, block):
@@ -168,5 +167,5 @@ def compile_machine(isa: str) -> Callable[[Array, int, Array, int, int], None]:
     run.__qualname__ = f"run_{isa}"
     signature = numba.int64(numba.from_dtype(JOB)[::1], numba.int64, numba.int64[::1], numba.int64, numba.int64)
     with progress("Preparing the kernels"):
-        compiled: Callable[[Array, int, Array, int, int], None] = numba.njit(signature, nogil=True, cache=True)(run)
+        compiled: Callable[[Array, int, Array, int, int], int] = numba.njit(signature, nogil=True, cache=True)(run)
     return compiled

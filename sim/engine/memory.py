@@ -76,7 +76,7 @@ class Buffer:
     def places(self) -> Array:
         """The offset within a sample of every value."""
         height, width, channels = (np.arange(size, dtype=np.int32) for size in self.shape)
-        return np.add.outer(self.pixels(height, width), channels)
+        return self.pixels(height, width)[:, :, None] + channels
 
 
 def allocate(uses: Sequence[Iterable[Buffer]]) -> int:

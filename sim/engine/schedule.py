@@ -46,7 +46,9 @@ class Schedule:
             buffer.border = borders.get(buffer.shape, buffer.border)
         footprint = allocate(uses)
         if footprint > _MAX_ARENA_BYTES:
-            raise InputError(f"One sample needs {footprint:,} bytes at once, past the limit of 2 GiB. Use smaller inputs.")
+            raise InputError(
+                f"One sample needs {footprint:,} bytes at once, past the limit of 2 GiB. Use smaller inputs."
+            )
         self.block = _block_size(program, footprint, isa)
         self.arena_bytes = machine.SCRATCH_BYTES + footprint * self.block + _OVERRUN
         for buffer in everything:
@@ -57,7 +59,11 @@ class Schedule:
         for number, (source, buffer) in enumerate(zip(program.inputs, self.inputs, strict=True)):
             jobs += transfer_jobs(machine.READ, number, buffer, source.port.restore(buffer.places()[None]))
         for step, inputs, output in tasks:
-            jobs += copy_jobs(step.op, inputs, output) if isinstance(step.op, Move) else tile_jobs(step, inputs, output, isa)
+            jobs += (
+                copy_jobs(step.op, inputs, output)
+                if isinstance(step.op, Move)
+                else tile_jobs(step, inputs, output, isa)
+            )
         for number, buffer in enumerate(self.outputs.values(), len(self.inputs)):
             jobs += transfer_jobs(machine.WRITE, number, buffer, buffer.places())
         self.jobs = np.array([self._link(job) for job in jobs], machine.JOB)

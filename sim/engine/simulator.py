@@ -4,12 +4,14 @@ import math
 import os
 from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 
 import numpy as np
 
 from bittrue.graphs.errors import InputError
 from bittrue.graphs.ops import Array
-from bittrue.graphs.program import Program
+from bittrue.graphs.ports import Port
+from bittrue.graphs.program import Input, Program, Step
 from bittrue.graphs.samples import Samples, by_input
 from bittrue.sim.engine.machine import compile_machine
 from bittrue.sim.engine.memory import aligned
@@ -99,3 +101,11 @@ class Simulator:
         self._machine(schedule.jobs, arena.ctypes.data, addresses, count, schedule.block)
         for stored, (name, buffer) in zip(outputs, schedule.outputs.items(), strict=True):
             np.add(stored, buffer.coding.base, out=results[name][part], dtype=results[name].dtype)
+
+
+def run_step(step: Step, codes: Mapping[str, Array], threads: int | None = None) -> Array:
+    """One step's output codes, from `codes` by tensor name."""
+    tensors = {x.name: replace(x, scale=1.0) for x in step.inputs}
+    inputs = tuple(Input(Port(x.name, x.name, x.shape), x) for x in tensors.values())
+    alone = Program(inputs, (replace(step, inputs=tuple(tensors[x.name] for x in step.inputs)),), ())
+    return Simulator(alone, threads).codes(codes, step.name)[step.name]

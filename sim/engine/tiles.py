@@ -59,7 +59,9 @@ def _dot(vectors: int) -> Callable[..., None]:
         """Each tap is four input bytes, shared by all the tile's channels."""
 
         def update(tap: Value, addresses: list[Value], totals: list[list[Variable]]) -> None:
-            weights = [(w + (tap * vectors + vector) * (isa.lanes * 4)).load(I32, isa.lanes) for vector in range(vectors)]
+            weights = [
+                (w + (tap * vectors + vector) * (isa.lanes * 4)).load(I32, isa.lanes) for vector in range(vectors)
+            ]
             for pixel, address in enumerate(addresses):
                 four = address.load(I32).spread(isa.lanes)
                 for row, weight in zip(totals, weights, strict=True):
@@ -95,7 +97,9 @@ def maximum(
         stored = [Variable(address.load(I8, isa.lanes).to(I32, signed=False) + -SIGN_BIT) for address in addresses]
         with (planes - 1).times() as below:
             for value, address in zip(stored, addresses, strict=True):
-                value.value += (address + (below + 1) * stride).load(I8, isa.lanes).to(I32, signed=False) << (below + 1) * 8
+                value.value += (address + (below + 1) * stride).load(I8, isa.lanes).to(I32, signed=False) << (
+                    below + 1
+                ) * 8
         for total, value in zip(totals[0], stored, strict=True):
             total.value = total.value.max(value.value)
 
@@ -156,7 +160,9 @@ def _requantize(lane: Any, minifloat: bool) -> Callable[..., None]:
 def _round_to_precision(value: Value, shift: Value, half: Value, probe: Value, mask: Value, precision: Value) -> Value:
     """Here the number of bits to drop depends on the value. So the constants are those for dropping 62, and are
     applied to the dropped bits, moved up to fill 62, below the lowest kept bit and the sign."""
-    zeros = value.max(value * -1).call(f"llvm.ctlz.v{value.lanes}i64", value.ir.type, Value(value.builder, ir.IntType(1)(0)))
+    zeros = value.max(value * -1).call(
+        f"llvm.ctlz.v{value.lanes}i64", value.ir.type, Value(value.builder, ir.IntType(1)(0))
+    )
     dropped = (zeros * -1 + 64 - precision).max(shift)
     kept = value >> dropped
     rest = (value - (kept << dropped)) << (dropped * -1 + 62)
@@ -169,11 +175,15 @@ requantize_64 = _kernel(_requantize(I64, minifloat=False))
 requantize_minifloat = _kernel(_requantize(I64, minifloat=True))
 
 
-@intrinsic
-def at(context: Any, address: Any, kind: Any) -> Any:
+def _at(context: Any, address: Any, kind: Any) -> Any:
     """An address as a pointer to `kind`, for indexing."""
     pointer = numba.types.CPointer(kind.dtype)
-    return pointer(numba.int64, kind), lambda context, b, _, values: b.inttoptr(values[0], context.get_value_type(pointer))
+    return pointer(numba.int64, kind), lambda context, b, _, values: b.inttoptr(
+        values[0], context.get_value_type(pointer)
+    )
+
+
+at: Any = intrinsic(_at)
 
 
 @_kernel

@@ -92,7 +92,9 @@ class Value:
         return self._new(self.builder.inttoptr(self.ir, kind.as_pointer()))
 
     def load(self, element: Any, lanes: int = 0) -> "Value":
-        return self._new(self.builder.load(self.pointer(ir.VectorType(element, lanes) if lanes else element).ir, align=1))
+        return self._new(
+            self.builder.load(self.pointer(ir.VectorType(element, lanes) if lanes else element).ir, align=1)
+        )
 
     def store(self, value: "Value") -> None:
         self.builder.store(value.ir, self.pointer(value.ir.type).ir, align=1)

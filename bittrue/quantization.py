@@ -1,0 +1,151 @@
+"""From a model and samples to a Program: the step that every job starts with."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import TypedDict, Unpack
+
+import numpy as np
+from threadpoolctl import threadpool_limits
+
+from bittrue.data import Data, Dataset
+from bittrue.graphs.errors import InputError
+from bittrue.graphs.files import PathLike, check_replaceable
+from bittrue.graphs.ops import Array
+from bittrue.graphs.plan import Plan, is_unedited_plan
+from bittrue.graphs.program import Program
+from bittrue.graphs.program_file import is_program_file
+from bittrue.loading import Source, open_for, open_source
+from bittrue.sim.calibration import Calibration, sample_count
+from bittrue.sim.choices import Choices
+from bittrue.sim.engine import count_threads
+from bittrue.sim.lowering import lower
+from bittrue.sim.reference import Reference
+
+
+class Options(TypedDict, total=False):
+    """The command line's shared options, under the same names. docs/commands.md describes each."""
+
+    plan: Plan | PathLike | None
+    bits: int | None
+    weight_bits: int | None
+    act_bits: int | None
+    weights: str | None
+    activations: str | None
+    input: str | None
+    rounding: str | None
+    calib_samples: int | None
+    scale: float | str | None
+    mean: float | Sequence[float] | str | None
+    std: float | Sequence[float] | str | None
+    bgr: bool | None
+    resize: int | Sequence[int] | str | None
+    crop: int | Sequence[int] | str | None
+    seed: int | None
+    threads: int | None
+
+
+@dataclass(frozen=True)
+class Job:
+    """A Program, and what came with it. `covered` are the indices of `data` to run; `spent` of them calibrated it."""
+
+    program: Program
+    threads: int
+    reference: Reference | None = None
+    data: Dataset | None = None
+    covered: Array = field(default_factory=lambda: np.arange(0))
+    spent: Array = field(default_factory=lambda: np.arange(0))
+
+
+def quantize(model: Source, calib: Data | None = None, **options: Unpack[Options]) -> Program:
+    """Choose every format and round every constant, judging by the raw samples in `calib`."""
+    return prepare(model, calib, options).program
+
+
+def prepare(
+    source: Source,
+    calib: Data | None,
+    options: Options,
+    data: Data | None = None,
+    labels: PathLike | Array | None = None,
+    limit: int | None = None,
+) -> Job:
+    """Without `calib`, a seeded slice of `data` calibrates."""
+    settings = {name: value for name, value in options.items() if name not in ("plan", "threads") and value is not None}
+    threads, plan = count_threads(options.get("threads")), Plan.of(options.get("plan"), **settings)
+    model = open_source(source, data if calib is None else calib)
+    if isinstance(model, Program):
+        plan = _stored_plan(model, settings, plan, {"calib": calib, "plan": options.get("plan")})
+    elif not model.has_free_sizes:
+        model.graph(None, plan.preprocessing)  # the model's faults come before the data's
+    dataset = None if data is None else open_for(data, model, plan.preprocessing, labels)
+    covered = dataset.leading(limit) if dataset else np.arange(0)
+    if isinstance(model, Program):
+        return Job(model, threads, None, dataset, covered)
+    pool = dataset if calib is None else open_for(calib, model, plan.preprocessing, training=True)
+    if pool is None:
+        raise InputError(f"Quantising {model.name} takes samples to calibrate on. Give them with --calib.")
+    if dataset and dataset.ports != pool.ports:
+        shapes = [[port.shape for port in each.ports] for each in (pool, dataset)]
+        raise InputError(
+            f"The calibration samples are {shapes[0]} and the data's {shapes[1]}. A circuit has one size: use --crop."
+        )
+    graph = model.graph({port.name: port.shape for port in pool.ports}, plan.preprocessing)
+    Choices(graph, plan)  # a fault in the Plan should not wait for the calibration
+    order = np.random.default_rng(plan.seed).permutation(len(pool))
+    count = plan.calib_samples or sample_count(graph)
+    if calib is None:
+        order = order[np.isin(order, covered).argsort(kind="stable")]  # spend first what would not be scored anyway
+        count = plan.calib_samples or min(
+            count, max(len(pool) // 10, min(len(pool) // 2, 32), len(pool) - len(covered))
+        )
+        if not 0 < count < len(pool):
+            raise InputError(
+                f"{pool.name} has too few samples ({len(pool)}) both to calibrate and to score. Give --calib too."
+            )
+    chosen = np.sort(order[:count])
+    samples = pool.samples(chosen)
+    with threadpool_limits(threads):
+        calibration = Calibration(graph, samples)
+        reference = Reference(model, graph, plan.preprocessing, samples, threads)
+        program = lower(calibration, plan, threads)
+    return Job(
+        program, threads, reference, dataset, covered, np.intersect1d(chosen, covered) if calib is None else chosen[:0]
+    )
+
+
+def _stored_plan(program: Program, settings: dict[str, object], given: Plan, others: dict[str, object]) -> Plan:
+    """A Program's every choice is made, so options may only repeat its preprocessing."""
+    stored = Plan.parse(program.plan)
+    refused = [name for name, value in others.items() if value is not None]
+    for name in settings.keys() - {"seed"}:
+        if name not in vars(stored.preprocessing) or getattr(given.preprocessing, name) != getattr(
+            stored.preprocessing, name
+        ):
+            refused.append(name)
+    if refused:
+        raise InputError(
+            f"--{min(refused).replace('_', '-')} cannot change a Program, which is already quantised and has its "
+            "preprocessing built in. Leave it out, or give the ONNX file."
+        )
+    return stored
+
+
+def save(program: Program, path: PathLike, keep: PathLike | None = None) -> Path | None:
+    """Write a `.bt` file, and its Plan beside it. Returns the Plan's path, unless that is `keep`, edited, and stays."""
+    plan_path = check_destination(path, keep)
+    program.save(path)
+    if plan_path:
+        Plan.parse(program.plan).save(plan_path)
+    return plan_path
+
+
+def check_destination(path: PathLike, keep: PathLike | None = None) -> Path | None:
+    if Path(path).suffix.lower() != ".bt":
+        raise InputError(f"A Program's file name ends in .bt, and {path} does not. Choose another.")
+    check_replaceable(Path(path), is_program_file)
+    plan_path = Path(path).with_suffix(".toml")
+    if keep and plan_path.resolve() == Path(keep).resolve() and plan_path.is_file() and not is_unedited_plan(plan_path):
+        return None
+    check_replaceable(plan_path, is_unedited_plan)
+    return plan_path
