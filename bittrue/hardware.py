@@ -1,12 +1,14 @@
 """From a Program to Verilog, and the proof that the two agree."""
 
 import math
-from collections.abc import Iterator, Sequence
+import os
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
 
+import bittrue
 from bittrue.golden.model import Golden
 from bittrue.graphs.errors import InputError
 from bittrue.graphs.files import PathLike
@@ -93,7 +95,7 @@ def write_verilog(
 
 def cosimulate(
     directory: PathLike,
-    samples: Samples | None = None,
+    samples: Samples | PathLike | None = None,
     *,
     frames: int = DEFAULT_FRAMES,
     simulator: str | None = None,
@@ -101,7 +103,8 @@ def cosimulate(
 ) -> CosimResult:
     """Run the Verilog in `directory` against the golden model, on the first `frames` raw samples or on random codes.
 
-    Without `simulator`, takes the one that should finish sooner. `seed` sets the stalls and the random codes.
+    `samples` may also be a data file. Without `simulator`, takes the one that should finish sooner.
+    `seed` sets the stalls and the random codes.
     """
     if frames < 1:
         raise InputError(f"--frames is {frames}. Give at least 1.")
@@ -109,6 +112,8 @@ def cosimulate(
         raise InputError(f"--seed is {seed}. Give 0 or more.")
     folder = DesignFolder(Path(directory))
     program = folder.program
+    if isinstance(samples, str | os.PathLike):
+        samples = bittrue.read_data(samples, program, frames)
     arrays = None if samples is None else by_input(samples, [source.port for source in program.inputs])
     if arrays is not None and not (frames := min(frames, *map(len, arrays.values()))):
         raise InputError("There are no samples. Give at least one, or none at all for random frames.")
@@ -126,9 +131,9 @@ def cosimulate(
     return folder.check(traces(), frames, simulator, seed)
 
 
-def find_tools(simulators: Sequence[str] = SIMULATORS) -> ToolsResult:
-    """Find each simulator on PATH or in the user's cache, or else install conda-forge's there."""
-    return ToolsResult(tuple(map(provide_tool, simulators)))
+def find_tools(simulator: str | None = None) -> ToolsResult:
+    """Find one simulator, or both, on PATH or in the user's cache, or else install conda-forge's there."""
+    return ToolsResult(tuple(map(provide_tool, SIMULATORS if simulator is None else [simulator])))
 
 
 def _random_codes(program: Program, frames: int, rng: np.random.Generator) -> dict[str, Array]:

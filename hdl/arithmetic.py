@@ -20,6 +20,10 @@ def code_shape(tensor: Tensor) -> Shape:
     return holding(tensor.low, tensor.high)
 
 
+def code_bits(tensor: Tensor) -> int:
+    return int(code_shape(tensor).width)
+
+
 def clamp(value: Value, low: int, high: int) -> Value:
     """Only the comparisons that the value's shape makes necessary are built."""
     format, result = Fixed(len(value), value.shape().signed), value

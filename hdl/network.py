@@ -51,7 +51,7 @@ class Network(wiring.Component):
     def __init__(self, design: Design) -> None:
         self.design = design
         self.inputs, self.outputs = axis_ports(design.program)
-        members = {}
+        members: dict[str, Any] = {}
         for ports, forward, back in (self.inputs, In, Out), (self.outputs, Out, In):
             for port in ports:
                 signals = {"tdata": forward(port.width), "tvalid": forward(1), "tready": back(1), "tlast": forward(1)}

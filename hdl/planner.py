@@ -11,7 +11,7 @@ import numpy as np
 from bittrue.graphs.errors import InputError
 from bittrue.graphs.ops import Conv, Move, Pool, Product
 from bittrue.graphs.program import Program, Step
-from bittrue.hdl.arithmetic import Factor, code_shape
+from bittrue.hdl.arithmetic import Factor, code_bits
 from bittrue.hdl.memories import Fifo
 from bittrue.hdl.requantizer import Requantization
 from bittrue.hdl.stages.base import HANDSHAKE, Stage
@@ -69,7 +69,7 @@ class Design:
 
     def stage_memory_bits(self, stage: Stage) -> int:
         fifos = zip(self.fifo_depths[stage], stage.inputs, strict=True)
-        return stage.memory_bits + sum(depth * code_shape(x).width for depth, x in fifos)
+        return stage.memory_bits + sum(depth * code_bits(x) for depth, x in fifos)
 
     @property
     def memory_bits(self) -> int:

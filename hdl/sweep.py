@@ -64,7 +64,8 @@ class Geometry:
     def corners(self) -> Array:
         """For each window, the place in the frame of its top left corner. Padding makes the first ones negative."""
         rows, columns = (self.window.cells((self.height, self.width, self.channels), axis)[:, 0] for axis in (0, 1))
-        return (rows[:, None] * self.row + columns * self.channels).ravel()
+        corners: Array = (rows[:, None] * self.row + columns * self.channels).ravel()
+        return corners
 
     @cached_property
     def extent(self) -> int:
@@ -79,7 +80,7 @@ class Geometry:
         return needs
 
     def sweeps(self) -> Iterator["Sweep"]:
-        """Every folding worth considering. Sums leave one a cycle, so no more are made at once than one takes cycles."""
+        """Every folding worth considering. Sums leave one a cycle, so a burst has no more sums than steps."""
         if self.channelwise:
             yield from (Sweep(self, sums, 1) for sums in _least_lanes(self.channels) if sums <= self.terms)
             return

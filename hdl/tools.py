@@ -93,7 +93,7 @@ def _environment(folder: str | Path) -> dict[str, str]:
 def _probe(name: str, folder: Path) -> Tool | None:
     recipe, environment = _RECIPES[name], _environment(folder)
     program, flag = recipe.version_command
-    if not all(shutil.which(other, path=environment["PATH"]) for other in (folder / program, *recipe.companions)):
+    if not all(shutil.which(other, path=environment["PATH"]) for other in (str(folder / program), *recipe.companions)):
         return None
     try:
         banner = subprocess.run([folder / program, flag], env=environment, capture_output=True, text=True).stdout

@@ -4,7 +4,6 @@ run.py starts them in a folder that holds design.json and vectors.npz. They leav
 """
 
 import json
-
 import random
 from pathlib import Path
 from typing import Any

@@ -63,7 +63,7 @@ def _compile(design: Path, folder: Path, program: Path, waves: bool) -> None:
     main = config.share_dir / "lib" / "verilator" / "verilator.cpp"
     names = [Path(shutil.copy(source, folder)).name for source in [*sources(design), main]]
     options = "-cc --exe --vpi --timing -O3 --x-assign unique -Wno-fatal -Wno-lint -Wno-style --top-module harness"
-    output = ["-Mdir", ".", "--prefix", "Vtop", "-o", "harness", "-LDFLAGS", "-Llibs -lcocotbvpi_verilator"]
+    output = ["--no-MMD", "-Mdir", ".", "--prefix", "Vtop", "-o", "harness", "-LDFLAGS", "-Llibs -lcocotbvpi_verilator"]
     command = ["verilator_bin", *options.split(), *output, *["--trace"] * waves, *names]
     subprocess.run(command, cwd=folder, env={**os.environ, "VERILATOR_ROOT": "root"}, check=True)
     for library in program.parent.glob("verilated*.o"):

@@ -18,7 +18,7 @@ from amaranth.lib.wiring import In, Out
 
 from bittrue.graphs.ops import Array
 from bittrue.graphs.program import Step, Tensor
-from bittrue.hdl.arithmetic import code_shape
+from bittrue.hdl.arithmetic import code_bits, code_shape
 from bittrue.hdl.memories import Fifo
 from bittrue.hdl.requantizer import Requantization, Requantizer
 
@@ -72,7 +72,7 @@ class Stage(ABC):
 
     @property
     def memory_bits(self) -> int:
-        return self.queue_depth * code_shape(self.step.output).width + self.requantization.constants.memory_bits
+        return self.queue_depth * code_bits(self.step.output) + self.requantization.constants.memory_bits
 
     @abstractmethod
     def build_sums(self, m: Module, inputs: Sequence[Any], room: Value) -> tuple[Value, Value, Value]:

@@ -10,7 +10,7 @@ from amaranth import Cat, Const, Module, Mux, Signal, Value
 
 from bittrue.graphs.ops import Array, Move
 from bittrue.graphs.program import Step, Tensor
-from bittrue.hdl.arithmetic import Pipeline, code_shape, holding
+from bittrue.hdl.arithmetic import Pipeline, code_bits, holding
 from bittrue.hdl.constants import Constants
 from bittrue.hdl.memories import Ram, address_bits
 from bittrue.hdl.stages.base import HANDSHAKE, Stage, earliest_starts, update
@@ -75,7 +75,7 @@ class MoveStage(Stage):
 
     @property
     def memory_bits(self) -> int:
-        rings = sum(ring.depth * code_shape(ring.tensor).width for ring in self.rings)
+        rings = sum(ring.depth * code_bits(ring.tensor) for ring in self.rings)
         return super().memory_bits + self.order.memory_bits + rings
 
     def departures(self, arrivals: Sequence[Array]) -> Array:

@@ -16,8 +16,7 @@ from bittrue.hdl.stages.base import Stage, earliest_starts
 
 
 def gain_factors(step: Step) -> list[Factor]:
-    gains = step.op.gains if isinstance(step.op, Sum) else []
-    return [Factor(f"gain{k}", gain) for k, gain in enumerate(gains)]
+    return [Factor(f"gain{k}", gain) for k, gain in enumerate(step.op.gains)] if isinstance(step.op, Sum) else []
 
 
 class PointwiseStage(Stage):

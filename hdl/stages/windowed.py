@@ -10,7 +10,7 @@ from amaranth.lib import wiring
 
 from bittrue.graphs.ops import Array, Conv, Pool
 from bittrue.graphs.program import Step
-from bittrue.hdl.arithmetic import Pipeline, add_trees, code_shape, tree_depth
+from bittrue.hdl.arithmetic import Pipeline, add_trees, code_bits, code_shape, tree_depth
 from bittrue.hdl.line_buffer import Buffering, LineBuffer
 from bittrue.hdl.loops import Loops
 from bittrue.hdl.memories import Image, Rom
@@ -51,7 +51,7 @@ class WindowedStage(Stage):
 
     @property
     def memory_bits(self) -> int:
-        lines = self.sweep.banks * self.buffering.words * code_shape(self.inputs[0]).width
+        lines = self.sweep.banks * self.buffering.words * code_bits(self.inputs[0])
         return super().memory_bits + lines + (self.weights.bits if self.weights else 0)
 
     def departures(self, arrivals: Sequence[Array]) -> Array:
