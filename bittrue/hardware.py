@@ -32,7 +32,10 @@ _BATCH_VALUES = 2**22
 
 @dataclass(frozen=True)
 class VerilogResult:
-    """The figures are predictions. `utilization` is MACs / (multipliers x cycles), in percent."""
+    """The figures are predictions. `utilization` is MACs / (multipliers x cycles), in percent.
+
+    `at_limit` says that more multipliers would not help, since a stream carries at most one value a cycle.
+    """
 
     directory: str
     top: str
@@ -43,6 +46,7 @@ class VerilogResult:
     memory_bits: int
     utilization: float | None
     fps: float | None
+    at_limit: bool
     layers: tuple[LayerCost, ...]
 
 
@@ -89,6 +93,7 @@ def write_verilog(
         memory_bits=design.memory_bits,
         utilization=100 * program.macs / (design.multipliers * design.period) if design.multipliers else None,
         fps=None if clock_mhz is None else clock_mhz * 1e6 / design.period,
+        at_limit=design.at_limit,
         layers=layer_costs(design, name),
     )
 

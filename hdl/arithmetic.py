@@ -24,6 +24,19 @@ def code_bits(tensor: Tensor) -> int:
     return int(code_shape(tensor).width)
 
 
+def named(m: Module, value: Value, name: str) -> Value:
+    """An expression as a signal. Amaranth builds an unnamed one again wherever it is used."""
+    if isinstance(value, Const | Signal):
+        return value
+    signal = Signal(value.shape(), name=name)
+    m.d.comb += signal.eq(value)
+    return signal
+
+
+def update(m: Module, register: Signal, enable: Value, value: Value | int) -> None:
+    m.d.sync += register.eq(Mux(enable, value, register))
+
+
 def clamp(value: Value, low: int, high: int) -> Value:
     """Only the comparisons that the value's shape makes necessary are built."""
     format, result = Fixed(len(value), value.shape().signed), value
@@ -65,6 +78,8 @@ class Pipeline:
     def _register(self, name: str, depth: int, value: Value, shape: Shape | None = None) -> Value:
         if isinstance(value, Const):
             return value
+        if not len(value):
+            return Const(0)  # Verilog has no empty registers
         shape = shape if shape is not None and shape.width <= len(value) else value.shape()
         register = Signal(shape, name=f"{name}_{depth}", reset_less=True)
         self.m.d.sync += register.eq(value)

@@ -4,10 +4,10 @@ import math
 from collections.abc import Mapping
 
 import numpy as np
-from amaranth import Cat, Const, Module, Mux, Signal, Value
+from amaranth import Cat, Const, Module, Signal, Value
 
 from bittrue.graphs.ops import Array, Shape, compact
-from bittrue.hdl.arithmetic import holding
+from bittrue.hdl.arithmetic import holding, named, update
 from bittrue.hdl.loops import Loops
 from bittrue.hdl.memories import Image, Rom, address_bits
 
@@ -55,12 +55,12 @@ class Constants:
         if not self.varying:
             return Const(1), fields
         primed = Signal(2 if len(self.images) == 1 else 4, name="constants_primed")
-        advance = take | ~primed[-1]
+        advance = named(m, take | ~primed[-1], "constants_advance")
         m.d.sync += primed.eq(Cat(1, primed))
 
         def register(value: Value, label: str) -> Signal:
             held = Signal(value.shape(), name=label, reset_less=True)
-            m.d.sync += held.eq(Mux(advance, value, held))
+            update(m, held, advance, value)
             return held
 
         def read(label: str, address: Value) -> Signal:

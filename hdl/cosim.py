@@ -83,10 +83,10 @@ class DesignFolder:
         verilator, cache = find_tool("verilator"), cache_folder() / "builds"
         seconds = 0 if verilator else 40
         if not verilator or not run.cached_runtime(cache, verilator.version).exists():
-            seconds += 25
+            seconds += 15
         if not verilator or not run.cached_build(self.path, cache, verilator.version).exists():
-            seconds += 8 + size // 20
-        return "icarus" if cycles * size * 1e-6 <= seconds + 1 else "verilator"
+            seconds += 5 + size // 20
+        return "icarus" if cycles * size * 1.2e-6 <= seconds + 1 else "verilator"
 
     def check(self, traces: Iterable[Trace], frames: int, simulator: str | None, seed: int) -> CosimResult:
         """Simulate each batch of `frames` in all, up to the first that fails."""
@@ -100,8 +100,9 @@ class DesignFolder:
                     (work / "golden.npz").write_bytes(pack_vectors(self.program, trace))
                     arguments = [f"--seed={seed + done}", f"--first-sample={done}"]
                     passes = self._run(tool, work, arguments)
-                    if found := [Failure(**p["failure"], stalls=bool(k)) for k, p in enumerate(passes) if p["failure"]]:
-                        failure = self._with_waveform(found[0], tool, work, arguments)
+                    if found := passes[0]["failure"] or passes[1]["failure"]:
+                        failure = Failure(**found | {"index": tuple(found["index"])}, stalls=not passes[0]["failure"])
+                        failure = self._with_waveform(failure, tool, work, arguments)
                 count = len(next(iter(trace.values())))
                 done, measured = done + count, measured or passes[0]
                 values += sum(p["values"] for p in passes)
@@ -142,7 +143,6 @@ class DesignFolder:
         before, after = _WAVE_CYCLES
         first = max(failure.cycle - before, 0)
         self._start(tool, work, [*arguments, "--waves", str(first), str(failure.cycle + after - first)])
-        failure = replace(failure, index=(failure.index[0], failure.index[1], failure.index[2]))
         for waves in work.glob("waves.*"):
             folder = self.path if os.access(self.path, os.W_OK) else None
             handle, name = tempfile.mkstemp(waves.suffix, "failure-", folder)

@@ -13,10 +13,10 @@ from amaranth import Cat, Const, Module, Mux, Shape, Signal, Value
 from amaranth.lib import data, stream, wiring
 from amaranth.lib.wiring import In, Out
 
-from bittrue.hdl.arithmetic import Pipeline, holding
+from bittrue.hdl.arithmetic import Pipeline, holding, named, update
 from bittrue.hdl.loops import Loops
 from bittrue.hdl.memories import Ram, address_bits
-from bittrue.hdl.stages.base import HANDSHAKE, update
+from bittrue.hdl.stages.base import HANDSHAKE
 from bittrue.hdl.sweep import Sweep
 
 # The loops of a sweep, outermost first.
@@ -91,7 +91,7 @@ class LineBuffer(wiring.Component):
             frames.eq(frames + (writer.advance & writer.ending()) - (self.reading & reader.ending())),
             self.i.ready.eq(level < capacity - 1),
         ]
-        present, complete = Signal(), frames > 0
+        present, complete = Signal(), named(m, frames > 0, "complete")
         next_present = ~reader.last[COLUMN] & (complete | (level >= g.extent + stride))
         m.d.sync += present.eq(Mux(self.reading & reader.ending(GROUP), next_present, complete | (level >= g.extent)))
         burst_ends, tail = reader.ending(TAP_ROW), sweep.grouping[1] - (sweep.folds - 1) * sweep.sums
@@ -123,7 +123,7 @@ class LineBuffer(wiring.Component):
 
         # Lane l is in bank (first + l) % banks, and in the next word if that has wrapped round.
         first = pipe["bank"]
-        jumps = _rotate(list(pipe["crossed"])[::-1], first)[::-1] if sweep.crosses else [Const(0)] * banks
+        jumps = _rotate(m, list(pipe["crossed"])[::-1], first, "jump")[::-1] if sweep.crosses else [Const(0)] * banks
         words = [Mux(jumps[b], skip, 0) + pipe["word"] + (first > b) for b in range(banks)]
         addresses = {f"address{b}": word[: len(rams[b].address)] for b, word in enumerate(words)}
         pipe.step(real=self._real_lanes(pipe, set(places)), **addresses)
@@ -131,7 +131,7 @@ class LineBuffer(wiring.Component):
             m.d.comb += [ram.address.eq(pipe[f"address{number}"]), ram.read.eq(pipe.valid)]
         pipe.step()
         pipe.step(**{f"stored{b}": ram.data for b, ram in enumerate(rams)})
-        lanes = _rotate([pipe[f"stored{b}"] for b in range(banks)], pipe["bank"])
+        lanes = _rotate(m, [pipe[f"stored{b}"] for b in range(banks)], pipe["bank"], "rotated")
         pipe.step(self.shape, **{f"lane{k}": Mux(pipe["real"][k], lane, self.fill) for k, lane in enumerate(lanes)})
         assert pipe.depth == self.LATENCY
         m.d.comb += [self.values[k].eq(pipe[f"lane{k}"]) for k in range(banks)]
@@ -140,7 +140,7 @@ class LineBuffer(wiring.Component):
         """For reads that cross: the first lane's place in its kernel row, that row, and the words skipped so far."""
         g, lanes = self.sweep.geometry, self.sweep.terms
         along, rows, skipped = Signal(range(g.run)), Signal(range(g.runs[0] + 1)), Signal(range(self.buffering.words))
-        wraps = along >= g.run - lanes
+        wraps = named(m, along >= g.run - lanes, "wraps")
         for register, on, over in (along, lanes, lanes - g.run), (rows, 0, 1), (skipped, 0, skip):
             update(m, register, self.reading, Mux(reader.last[CHUNK], 0, Mux(wraps, register + over, register + on)))
         return along, rows, skipped
@@ -164,10 +164,11 @@ class LineBuffer(wiring.Component):
         return Cat(lanes)
 
 
-def _rotate(items: list[Value], amount: Value) -> list[Value]:
+def _rotate(m: Module, items: list[Value], amount: Value, name: str) -> list[Value]:
     """items[(amount + k) % len(items)] for each k."""
     if isinstance(amount, Const):
         return items[amount.value :] + items[: amount.value]
     for power, bit in enumerate(amount):
-        items = [Mux(bit, items[(k + (1 << power)) % len(items)], item) for k, item in enumerate(items)]
+        moved = [Mux(bit, items[(k + (1 << power)) % len(items)], item) for k, item in enumerate(items)]
+        items = [named(m, item, f"{name}{k}_{power}") for k, item in enumerate(moved)]
     return items

@@ -4,19 +4,21 @@ from collections.abc import Sequence
 
 from amaranth import Cat, Const, Module, Mux, Signal, Value
 
+from bittrue.hdl.arithmetic import named, update
+
 
 class Loops:
     """Loops of `counts` turns, outermost first. They take one step in each cycle with `advance`, and never end."""
 
     def __init__(self, m: Module, counts: Sequence[int], advance: Value, name: str) -> None:
-        self.m, self.counts, self.advance = m, counts, advance
+        self.m, self.counts, self.advance = m, counts, named(m, advance, f"{name}_advance")
         self.last = [Signal(name=f"{name}_last{k}") if n > 1 else Const(1) for k, n in enumerate(counts)]
         for level, count in enumerate(counts):
             if count > 1:
                 turn, last = Signal(range(count), name=f"{name}_turn{level}"), self.last[level]
-                step = advance & self.ending(level + 1)
-                m.d.sync += turn.eq(Mux(step, Mux(last, 0, turn + 1), turn))
-                m.d.sync += last.eq(Mux(step, turn == count - 2, last))
+                step = named(m, self.advance & self.ending(level + 1), f"{name}_step{level}")
+                update(m, turn, step, Mux(last, 0, turn + 1))
+                update(m, last, step, turn == count - 2)
 
     def ending(self, level: int = 0) -> Value:
         """Whether the loop at `level`, with all those inside it, is at its last step."""
@@ -40,7 +42,7 @@ class Loops:
         """A register that holds start + sum(stride * turn). No stride is negative."""
         end = start - self.changes(strides)[0]
         value = Signal(range(start, max(end, 1) + 1), init=start, name=name)
-        self.m.d.sync += value.eq(Mux(self.advance, value + self.select(self.changes(strides)), value))
+        update(self.m, value, self.advance, value + self.select(self.changes(strides)))
         return value
 
     def track_ring(
@@ -49,13 +51,13 @@ class Loops:
         """The same for an address in a ring of `banks` x `words` (a power of two), as its word and its bank."""
         changes = self.changes(strides, period)
         word = Signal(range(words), init=start // banks % words, name=f"{name}_word")
-        following = word + self.select([change // banks % words for change in changes])
+        following = named(self.m, word + self.select([c // banks % words for c in changes]), f"{name}_next_word")
         bank = Const(start % banks)
         if any(change % banks for change, count in zip(changes, [2, *self.counts], strict=True) if count > 1):
             bank = Signal(range(banks), init=start % banks, name=f"{name}_bank")
-            moved = bank + self.select([change % banks for change in changes])
+            moved = named(self.m, bank + self.select([c % banks for c in changes]), f"{name}_next_bank")
             carry = moved >= banks
-            self.m.d.sync += bank.eq(Mux(self.advance, Mux(carry, moved - banks, moved), bank))
+            update(self.m, bank, self.advance, Mux(carry, moved - banks, moved))
             following = Mux(carry, following + 1, following)
-        self.m.d.sync += word.eq(Mux(self.advance, following, word))
+        update(self.m, word, self.advance, following)
         return word, bank

@@ -13,6 +13,7 @@ from amaranth.lib import memory, stream, wiring
 from amaranth.lib.wiring import In, Out
 
 from bittrue.graphs.ops import Array
+from bittrue.hdl.arithmetic import update
 
 
 def address_bits(depth: int) -> int:
@@ -132,5 +133,5 @@ class Fifo(wiring.Component):
             self.o.valid.eq(ram.read | (self.o.valid & ~self.o.ready)),
         ]
         for address, step in (ram.write_address, ram.write), (ram.address, ram.read):
-            m.d.sync += address.eq(Mux(step, Mux(address == self.depth - 1, 0, address + 1), address))
+            update(m, address, step, Mux(address == self.depth - 1, 0, address + 1))
         return m

@@ -39,12 +39,16 @@ class Folding:
 
 @dataclass(frozen=True, eq=False)
 class Design:
-    """A Program with everything decided that its circuit needs. A frame takes `period` cycles."""
+    """A Program with everything decided that its circuit needs. A frame takes `period` cycles.
+
+    `at_limit` says that no number of multipliers would make it faster.
+    """
 
     program: Program
     period: int
     foldings: tuple[Folding, ...]
     stages: tuple[Stage, ...]
+    at_limit: bool
 
     @property
     def multipliers(self) -> int:
@@ -124,7 +128,7 @@ def plan(program: Program, *, multipliers: int | None = None, cycles: int | None
     foldings = tuple(choose(cycles))
     period = max([largest, *(folding.cycles for folding in foldings)])
     stages = (_stage(k, step, period, f.sweep) for k, (step, f) in enumerate(zip(program.steps, foldings, strict=True)))
-    return Design(program, period, foldings, tuple(stages))
+    return Design(program, period, foldings, tuple(stages), at_limit=period == fastest)
 
 
 def identifier(text: str) -> str:

@@ -21,7 +21,8 @@ class Requantization:
         self.step = step
         self.sum_shape = holding(low - step.bias, high - step.bias)
         """Of the sums that come in. They lack the bias, which is added here together with the offset."""
-        self.product_shape = holding(*_ordered((low - step.bias) * r.multiplier, (high - step.bias) * r.multiplier))
+        products = np.stack([low - step.bias, high - step.bias]) * r.multiplier
+        self.product_shape = holding(products, products)
         self.scaled_shape = holding(least, greatest)
         self.factor = Factor("multiplier", r.multiplier)
         addend = step.bias * r.multiplier + r.offset
@@ -36,10 +37,6 @@ class Requantization:
     def latency(self) -> int:
         floats = self.step.requantizer.precision is not None
         return self.scales + self.adds + 3 * self.rounds + 3 * floats + self.clamps
-
-
-def _ordered(a: Any, b: Any) -> tuple[Any, Any]:
-    return np.minimum(a, b), np.maximum(a, b)
 
 
 class Requantizer(wiring.Component):
@@ -81,7 +78,7 @@ class Requantizer(wiring.Component):
         excess = Const(0, 1)
         for place, bit in enumerate(pipe["above"]):
             excess = Mux(bit, place + 1, excess)
-        most = max(int(self.plan.step.requantizer.shift.max()) - self.plan.least_shift, len(pipe["above"]))
+        most = int(self.plan.step.requantizer.shift.max()) - self.plan.least_shift + len(pipe["above"])
         pipe.step(holding(0, most), excess=excess, shift=pipe["shift"] + excess)
 
     def _round(self, pipe: Pipeline) -> None:

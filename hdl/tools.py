@@ -118,3 +118,6 @@ async def _install(name: str, prefix: Path) -> None:
         notify(f"Fetching {name} from conda-forge ({len(records)} packages, {megabytes:.0f} MB) into {prefix}")
         await rattler.install(records, prefix, cache_dir=downloads / "packages", show_progress=False)
     shutil.rmtree(downloads)
+    for specs in prefix.glob("lib/gcc/*/*/specs"):  # GCC splits the paths in this file at spaces
+        path = os.fsencode(prefix)
+        specs.write_bytes(specs.read_bytes().replace(path, re.sub(rb"([\s%\\])", rb"\\\1", path)))

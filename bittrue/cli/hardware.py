@@ -24,6 +24,8 @@ def show_verilog(result: "VerilogResult") -> None:
     rate = "" if result.fps is None else f" ({result.fps:,.1f} frames a second)"
     say(f"{result.multipliers:,} multipliers{busy}, and {result.memory_bits:,} bits of memory.")
     say(f"Predicted: {result.cycles_per_frame:,} cycles a frame{rate}, latency {result.latency_cycles:,} cycles.")
+    if result.at_limit:
+        say("More multipliers would not make it faster: layers pass on at most one value a cycle.")
     say(f"Wrote {result.top}; {Path(result.directory, 'README.md')} describes its ports.")
 
 

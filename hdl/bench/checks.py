@@ -20,6 +20,8 @@ BREACHES = {
     3: "is left over after the last frame",
     4: "has the wrong tlast",
 }
+NOT_TAKEN = 5
+"""Ends the log of a stream that still offers a value."""
 
 
 class Bench:
@@ -88,7 +90,7 @@ class Bench:
 
     def compare(self, logs: dict[str, Any]) -> dict[str, Any]:
         """Streams are in the order of the layers, so the first one that is wrong in a sample is the cause."""
-        values, mismatches, wrong, short = 0, 0, [], []
+        values, mismatches, wrong, silent, blocked = 0, 0, [], [], []
         for stream in self.streams:
             cycles, codes, breaches = logs[stream["id"]].T
             expected, count = self.expected[stream["id"]].ravel(), int((breaches == 0).sum())
@@ -101,17 +103,16 @@ class Bench:
                 found = {"expected": int(expected[at]), "actual": int(codes[at])}
                 problem = f"is {found['actual']} in the circuit and {found['expected']} in the golden model"
                 wrong.append(_failure("mismatch", stream, at, cycles[at], problem) | found)
-            elif count < len(codes):
+            elif count < len(codes) and breaches[count] != NOT_TAKEN:
                 wrong.append(_failure("protocol", stream, count, cycles[count], BREACHES[breaches[count]]))
             elif count < expected.size:
                 since = int(self.harness.cycle.value) - int(self.harness.idle.value.resolve("zeros"))
-                problem = f"was never {'taken' if stream['kind'] == 'input' else 'delivered'}: the circuit hangs"
-                short.append(_failure("hang", stream, count, since, problem))
-        if not wrong and not short and self.harness.tlast_error.value != 0:
+                hung, verb = (blocked, "taken") if count < len(codes) else (silent, "delivered")
+                hung.append(_failure("hang", stream, count, since, f"was never {verb}: the circuit hangs"))
+        if not mismatches and not wrong and self.harness.tlast_error.value != 0:
             wrong.append(_failure("protocol", self.sources[0], 0, self.harness.cycle.value, "raised tlast_error"))
-        # An input that is not taken is nearly always the effect of a layer that has stopped.
-        short = [failure for failure in short if failure["stream"] not in [s["id"] for s in self.sources]] or short
-        failure = min(wrong or short, key=lambda failure: failure["sample"], default=None)
+        # A stream that is not taken is the effect of a later one that has fallen silent.
+        failure = min(wrong or silent or blocked, key=lambda failure: failure["sample"], default=None)
         return {"values": values, "mismatches": max(mismatches, bool(failure)), "failure": failure}
 
     def measure(self, logs: dict[str, Any]) -> dict[str, int | None]:

@@ -41,7 +41,13 @@ def cached_runtime(cache: Path, version: str, waves: bool = False) -> Path:
 
 def build_icarus(design: Path, work: Path) -> None:
     names = [Path(shutil.copy(source, work)).name for source in sources(design)]
-    subprocess.run(["iverilog", "-g2005", "-s", "harness", "-o", PRODUCTS["icarus"], *names], cwd=work, check=True)
+    command = ["iverilog", "-g2005", "-s", "harness", "-o", PRODUCTS["icarus"]]
+    helpers = Path(shutil.which("iverilog") or ".").parent.parent / "lib" / "ivl"
+    if helpers.is_dir():  # iverilog hands their path to a shell unquoted, so it must have no spaces
+        (work / "ivl").unlink(missing_ok=True)
+        (work / "ivl").symlink_to(helpers)
+        command += ["-B", "./ivl"]
+    subprocess.run([*command, *names], cwd=work, check=True)
 
 
 def build_verilator(design: Path, work: Path, cache: Path, waves: bool) -> None:
@@ -68,7 +74,7 @@ def _compile(design: Path, folder: Path, program: Path, waves: bool) -> None:
     subprocess.run(command, cwd=folder, env={**os.environ, "VERILATOR_ROOT": "root"}, check=True)
     for library in program.parent.glob("verilated*.o"):
         shutil.copy(library, folder)
-    make = ["make", "-f", "Vtop.mk", f"-j{os.cpu_count()}", "VERILATOR_ROOT=root", "OPT_FAST=-O1", "OPT_GLOBAL=-O1"]
+    make = ["make", "-f", "Vtop.mk", f"-j{os.cpu_count()}", "VERILATOR_ROOT=root", "CURDIR=.", "OPT_FAST=-O1"]
     subprocess.run(make, cwd=folder, check=True)
     for file, name in [*((o, o.name) for o in folder.glob("verilated*.o")), (folder / "harness", program.name)]:
         Path(shutil.copy(file, program.with_name(f".{uuid.uuid4().hex}"))).replace(program.with_name(name))

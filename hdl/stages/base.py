@@ -12,7 +12,7 @@ from functools import cached_property
 from typing import Any
 
 import numpy as np
-from amaranth import Module, Mux, Signal, Value
+from amaranth import Module, Signal, Value
 from amaranth.lib import stream, wiring
 from amaranth.lib.wiring import In, Out
 
@@ -116,7 +116,3 @@ def earliest_starts(available: Array, offsets: Array) -> Array:
     """When jobs start that wait for `available` and follow each other no closer than they do in `offsets`."""
     starts: Array = offsets + np.maximum.accumulate(available - offsets)
     return starts
-
-
-def update(m: Module, register: Signal, enable: Value, value: Value | int) -> None:
-    m.d.sync += register.eq(Mux(enable, value, register))

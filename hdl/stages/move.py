@@ -10,10 +10,10 @@ from amaranth import Cat, Const, Module, Mux, Signal, Value
 
 from bittrue.graphs.ops import Array, Move
 from bittrue.graphs.program import Step, Tensor
-from bittrue.hdl.arithmetic import Pipeline, code_bits, holding
+from bittrue.hdl.arithmetic import Pipeline, code_bits, holding, update
 from bittrue.hdl.constants import Constants
 from bittrue.hdl.memories import Ram, address_bits
-from bittrue.hdl.stages.base import HANDSHAKE, Stage, earliest_starts, update
+from bittrue.hdl.stages.base import HANDSHAKE, Stage, earliest_starts
 
 
 @dataclass(frozen=True, eq=False)

@@ -10,7 +10,7 @@ from amaranth.lib import wiring
 
 from bittrue.graphs.ops import Array, Conv, Pool
 from bittrue.graphs.program import Step
-from bittrue.hdl.arithmetic import Pipeline, add_trees, code_bits, code_shape, tree_depth
+from bittrue.hdl.arithmetic import Pipeline, add_trees, code_bits, code_shape, tree_depth, update
 from bittrue.hdl.line_buffer import Buffering, LineBuffer
 from bittrue.hdl.loops import Loops
 from bittrue.hdl.memories import Image, Rom
@@ -104,11 +104,11 @@ class WindowedStage(Stage):
 
     def _accumulate(self, m: Module, pipe: Pipeline, terms: list[Value], takes_max: bool) -> list[Signal]:
         fresh, totals = Signal(init=1), []
-        m.d.sync += fresh.eq(Mux(pipe.valid, pipe["count"].any(), fresh))
+        update(m, fresh, pipe.valid, pipe["count"].any())
         for k, term in enumerate(terms):
             total = Signal(self.requantization.sum_shape, name=f"accumulator{k}", reset_less=True)
             following = Mux(fresh | (term > total), term, total) if takes_max else Mux(fresh, 0, total) + term
-            m.d.sync += total.eq(Mux(pipe.valid, following, total))
+            update(m, total, pipe.valid, following)
             totals.append(total)
         pipe.step(finished=pipe["count"].any())
         return totals
