@@ -131,6 +131,13 @@ class _Scorer:
                     "not a "
                     "score for each class. Give target outputs of that shape, or samples without labels."
                 )
+            assert self.job.data
+            if len(classes := self.job.data.contents.classes) > max(*self.port.shape, 1, 2):
+                raise InputError(
+                    f"{self.job.data.name} names {len(classes)} classes, more than the model's output "
+                    f"{self.port.shape} "
+                    f"has. Look for strays among {', '.join(classes[:20])}."
+                )
             return Accuracy(threshold=0.5 if program.tensors[self.port.tensor].low == 0 else 0.0)
         preprocessing, source = Plan.parse(program.plan).preprocessing, program.inputs[0].port
         alike = len(source.shape) == len(self.port.shape) and preprocessing.changes_values

@@ -48,7 +48,7 @@ class Window:
     def positions(self, shape: Shape) -> tuple[int, int]:
         """How many times the window fits, down and across."""
         padded = self.padded(shape)
-        require(math.prod(padded) <= 2 * MAX_TENSOR_SIZE, f"the padded input, {padded}, is too large")
+        require(math.prod(padded) <= 2 * MAX_TENSOR_SIZE, f"the padded input, {padded}, is past the limit on size")
         rows, columns = ((padded[axis] - self.span(axis)) // self.stride[axis] + 1 for axis in (0, 1))
         require(min(rows, columns) > 0, f"a {self.kernel} window does not fit an input of {shape[0]} x {shape[1]}")
         return rows, columns

@@ -77,8 +77,8 @@ class Plan:
     @classmethod
     def parse(cls, text: str) -> Self:
         table = tomllib.loads(text)
-        if (version := table.pop("version", VERSION)) != VERSION:
-            raise InputError(f"Its version is {version!r}, and this bittrue reads {VERSION}. Upgrade bittrue.")
+        if (version := str(table.pop("version", VERSION))) != str(VERSION):
+            raise InputError(f"Its version is {version}, and this bittrue reads {VERSION}. Upgrade bittrue.")
         return cls()._updated(table)
 
     def to_toml(self) -> str:

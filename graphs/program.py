@@ -168,7 +168,10 @@ class Step:
                 low, high = lows * math.prod(window.kernel), highs * math.prod(window.kernel)
             case Product():
                 corners = np.outer([lows[0], highs[0]], [lows[1], highs[1]])
-                low, high = corners.min(), corners.max()
+                low, high = (
+                    corners.min() * (self.inputs[0] != self.inputs[1]),
+                    corners.max(),
+                )  # a square is never negative
             case Lookup(table):
                 low, high = table.astype(dtype).min(initial=0), table.astype(dtype).max(initial=0)
             case _:

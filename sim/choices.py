@@ -11,7 +11,7 @@ from bittrue.graphs.plan import LayerPlan, Plan, check_known
 
 _DEFAULT_BITS = 8
 _FAITHFUL_BITS = 16  # for what a quantised model leaves in float: its author meant it to be precise
-_FLOAT32_BITS = 24
+FLOAT32_BITS = 24
 
 
 @dataclass(frozen=True)
@@ -69,7 +69,7 @@ class Choices:
         if Conv in uses:
             return operand
         if self.graph.is_quantized:
-            return _FAITHFUL_BITS if uses & {Function, Product} else _FLOAT32_BITS
+            return _FAITHFUL_BITS if uses & {Function, Product} else FLOAT32_BITS
         if None in uses:
             return max(operand, 16)
         return max(operand, min(max(operand + 4, 8), 16))

@@ -9,7 +9,7 @@ from bittrue.graphs.ops import Array, Sum
 from bittrue.graphs.ports import Port
 from bittrue.graphs.program import Input, Tensor
 from bittrue.sim.calibration import Calibration
-from bittrue.sim.choices import Choices
+from bittrue.sim.choices import FLOAT32_BITS, Choices
 
 _INTEGER_TYPES = [Fixed(bits, signed) for bits in (8, 16) for signed in (False, True)]
 
@@ -21,7 +21,8 @@ def lower_input(port: Port, calibration: Calibration, choices: Choices) -> Input
     if not format and not is_integer and (tensor := _quantised_by_the_model(port, choices)):
         return Input(port, tensor)
     if not format:
-        bits = max(choices.bits(port.tensor) if choices.graph.is_quantized else choices.operand_bits, 8)
+        # Where the model rounds its own activations, any error in the input would move values across its steps.
+        bits = FLOAT32_BITS if any(node.grid for node in choices.graph.nodes) else max(choices.operand_bits, 8)
         format = _type_of(samples) if is_integer else Fixed(bits, signed=spread.low < 0)
     holds_them = is_integer and format.low <= samples.min() and samples.max() <= format.high
     if format.fraction is not None:

@@ -4,6 +4,7 @@ import csv
 import itertools
 import math
 import re
+import unicodedata
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -81,6 +82,7 @@ class _Table:
 
     def contents(self, port: Port | None) -> Contents:
         header, first = self._start()
+        header = header[1:] if self.separator == " " and header[:1] == ["#"] else header  # as NumPy's savetxt writes it
         names = [name.lower().lstrip("# ") if len(name) > 1 else name.lower() for name in header]
         width = max(len(names), *(len(cells) for _, cells in first))
         size = math.prod(port.shape) if port else 0
@@ -109,16 +111,18 @@ class _Table:
     def _start(self) -> tuple[list[str], list[Row]]:
         """The header, if there is one, and the first rows of data. Titles above them are dropped."""
         rows = list(itertools.islice(self.rows, _PREVIEW_LINES))
-        if not rows:
-            raise InputError(f"{self.path} is empty. Give a row for each sample.")
         shapes = [(len(cells), _numbers_in(cells)) for _, cells in rows]
+        if len(rows) < 2 and not any(found for _, found in shapes):
+            raise InputError(f"{self.path} is empty, or has only a header. Give a row for each sample.")
         width, numbers = max(reversed(shapes), key=shapes.count)
         start = next(i for i, (cells, found) in enumerate(shapes) if cells > width // 2 and found > (numbers - 1) // 2)
         # pandas names the columns 0, 1, 2 and so on, which looks like data but for a name or a blank among them.
         if start + 1 < len(rows) and _is_header(rows[start][1], numbers):
             start += 1
-        header = rows[start - 1][1] if start and shapes[start - 1][0] >= max(width, 2) - (width == 1) else []
-        return header, rows[start:]
+        # Of the full rows above the data, one may give units.
+        above = [cells for _, cells in rows[:start] if len(cells) >= width]
+        named = [cells for cells in above if any(cell.lower() in _LABEL_NAMES for cell in cells)]
+        return (named or sorted(above, key=lambda cells: cells.count("")) or [[]])[0], rows[start:]
 
     def _columns(
         self, names: list[str], first: list[Row], width: int, size: int, port: Port | None
@@ -202,5 +206,6 @@ def _read_labels(cells: list[str]) -> tuple[Array | None, tuple[str, ...]]:
     if numbers:
         odd = next(cell for cell in cells if not _NUMBER.fullmatch(cell))
         raise InputError(f"The labels mix numbers with names such as {odd!r}. Use class indices throughout.")
-    names, indices = np.unique([" ".join(cell.lower().split()) for cell in cells], return_inverse=True)
+    tidy = [" ".join(unicodedata.normalize("NFKC", cell).casefold().split()) for cell in cells]
+    names, indices = np.unique(tidy, return_inverse=True)
     return indices, tuple(names.tolist())

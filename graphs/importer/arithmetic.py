@@ -156,19 +156,19 @@ def _elu(alpha: float, x: Array) -> Array:
 
 
 def _sigmoid(x: Array) -> Array:
-    return 0.5 + 0.5 * np.tanh(x / 2)
+    return np.asarray(0.5 + 0.5 * np.tanh(x / 2))
 
 
 def _swish(alpha: float, x: Array) -> Array:
-    return x * _sigmoid(alpha * x)
+    return np.asarray(x * _sigmoid(alpha * x))
 
 
 def _hard_swish(x: Array) -> Array:
-    return x * (x / 6 + 0.5).clip(0, 1)
+    return np.asarray(x * np.clip(x / 6 + 0.5, 0, 1))
 
 
 def _softplus(x: Array) -> Array:
-    return np.logaddexp(x, 0.0)
+    return np.asarray(np.logaddexp(x, 0))
 
 
 _ERF_POINTS = np.linspace(-6, 6, 2**16 + 1)
@@ -181,15 +181,15 @@ def _erf(x: Array) -> Array:
 
 @cache
 def _erf_values() -> Array:
-    return np.vectorize(math.erf)(_ERF_POINTS)
+    return np.array(list(map(math.erf, _ERF_POINTS)))
 
 
 def _gelu(x: Array) -> Array:
-    return x * (1 + _erf(x / math.sqrt(2))) / 2
+    return np.asarray(x * (1 + _erf(x / math.sqrt(2))) / 2)
 
 
 def _gelu_tanh(x: Array) -> Array:
-    return x * (1 + np.tanh(math.sqrt(2 / math.pi) * (x + 0.044715 * x * x * x))) / 2
+    return np.asarray(x * (1 + np.tanh(math.sqrt(2 / math.pi) * (x + 0.044715 * x * x * x))) / 2)
 
 
 _FUNCTIONS: dict[str, Callable[[Array], Array]] = {

@@ -12,7 +12,7 @@ import onnx
 from onnx import helper, numpy_helper
 
 from bittrue.graphs.graph import Graph
-from bittrue.graphs.importer.builder import Builder, numbered
+from bittrue.graphs.importer.builder import Builder, check_size, numbered
 from bittrue.graphs.importer.movement import follow
 from bittrue.graphs.importer.runtime import run_node
 from bittrue.graphs.importer.table import ONNX_DOMAINS, OPERATORS, Operator, Refusal
@@ -70,7 +70,9 @@ class Converter:
                 self._import(reads)
             except (Refusal, ValueError, IndexError, TypeError, ZeroDivisionError) as error:
                 # NumPy's and Python's complaints are about the node too: shapes that do not fit, missing inputs.
-                reason = str(error) if isinstance(error, Refusal) else f"it is malformed, or mixes samples ({error})"
+                reason = str(error) if isinstance(error, Refusal) else f"it is malformed ({error})"
+                if g.batch > 1 and (error.__cause__ or not isinstance(error, Refusal)):
+                    reason = f"it may mix the {g.batch} samples of the batch, since on one alone it fails: {error}"
                 self.unsupported.append(
                     Unsupported(g.name, str(node.op_type), getattr(error, "attribute", None), reason)
                 )
@@ -106,6 +108,8 @@ class Converter:
         for position, name in enumerate(node.output):
             if position < len(results):
                 self._check_batch(name, results[position])
+                if isinstance(results[position], Activation) and reads[name]:
+                    check_size(results[position].shape)
                 self.values[name] = results[position]
             elif name and reads[name]:
                 raise Refusal(f"its output number {position + 1}, {name!r}, is not supported")
@@ -160,7 +164,9 @@ class Converter:
         shape = self._declared_shape(name)
         if self.g.batch == 1 or shape is None or isinstance(value, Constant):
             return
-        if math.prod(shape) != self.g.batch * value.index.size:
+        # ONNX's own inference is wrong about some pooling sizes, so an intact first axis is enough.
+        intact = shape[:1] == [self.g.batch] and value.shape[:1] == (1,)
+        if not intact and math.prod(shape) != self.g.batch * value.index.size:
             raise Refusal(f"it does not treat the {self.g.batch} samples of the batch alike and apart")
 
     def _stand_in(self, node: onnx.NodeProto) -> None:
@@ -187,10 +193,10 @@ class Converter:
         g, x = self.g, self._value(name)
         if not isinstance(x, Activation):
             raise Refusal("it does not depend on the model's inputs")
-        # A batch of one may have been squeezed away.
-        if x.shape[:1] != (1,):
-            if g.batch > 1:
-                raise Refusal("its first axis is not the batch")
+        declared = self._declared_shape(name)
+        if g.batch > 1 and (x.shape[:1] != (1,) or (declared is not None and declared[:1] != [g.batch])):
+            raise Refusal("its first axis is not the batch")
+        if x.shape[:1] != (1,):  # a batch of one that was squeezed away
             x = replace(x, index=x.index[None], groups=None if x.groups is None else x.groups[None])
         softmax = x.softmax
         if softmax and x.groups is not None:

@@ -134,7 +134,7 @@ def cast(g: Builder, x: Activation, *, to: int, saturate: int = 1, round_mode: s
         return replace(x, dtype=to)
     if to in FLOATS:
         return replace(g.decoded(x), dtype=to)
-    if to not in INTEGERS:
+    if to not in INTEGERS or INTEGERS[to].bits < 8:
         raise Refusal(f"a Cast to {type_name(to)} is not supported", "to")
     codes, before = INTEGERS[to], INTEGERS.get(x.dtype)
     if before and not codes.low <= before.low <= before.high <= codes.high:

@@ -71,12 +71,13 @@ class Buffer:
 
     def pixels(self, rows: Array, columns: Array) -> Array:
         """The offsets within a sample of a grid of pixels. Negative rows and columns are in the border."""
-        return np.add.outer((rows + self.border[0]) * self.row_stride, (columns + self.border[1]) * self.shape[2])
+        down, across = (rows + self.border[0]) * self.row_stride, (columns + self.border[1]) * self.shape[2]
+        return np.asarray(down[:, None] + across)
 
     def places(self) -> Array:
         """The offset within a sample of every value."""
         height, width, channels = (np.arange(size, dtype=np.int32) for size in self.shape)
-        return self.pixels(height, width)[:, :, None] + channels
+        return np.add.outer(self.pixels(height, width), channels)
 
 
 def allocate(uses: Sequence[Iterable[Buffer]]) -> int:

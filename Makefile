@@ -1,0 +1,34 @@
+# Everything goes into .venv. Only Python 3.11 or later, make and git are needed.
+PYTHON ?= python3
+BIN := .venv/bin
+INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
+
+.PHONY: demo setup test lint benchmark
+
+demo: .venv/base
+	$(BIN)/bittrue demo
+
+setup: .venv/all
+
+test: setup
+	$(BIN)/pytest --numprocesses auto --maxprocesses 4
+
+lint: setup
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+benchmark: setup
+	$(BIN)/python benchmarks/speed.py
+
+$(BIN)/python:
+	$(PYTHON) -m venv .venv
+
+.venv/base: pyproject.toml constraints.txt | $(BIN)/python
+	$(INSTALL) --no-compile --editable .
+	touch $@
+
+.venv/all: pyproject.toml constraints.txt | $(BIN)/python
+	$(INSTALL) --editable '.[train,test]'
+	touch $@ .venv/base

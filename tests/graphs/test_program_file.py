@@ -1,0 +1,45 @@
+import json
+
+import numpy as np
+import pytest
+import safetensors.numpy
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+import bittrue
+from bittrue.graphs import program_file
+from tests.programs import programs, random_program, random_samples
+
+
+@settings(max_examples=40)
+@given(programs())
+def test_round_trip(tmp_path_factory, program):
+    program.save(path := tmp_path_factory.getbasetemp() / "round.bt")
+    loaded, samples = bittrue.Program.load(path), random_samples(program, 2)
+    assert program_file.to_bytes(loaded) == path.read_bytes()
+    np.testing.assert_equal(bittrue.Golden(loaded).trace(samples), bittrue.Golden(program).trace(samples))
+
+
+@given(st.floats(0, 1), st.sampled_from([None, 1, 2, 16, 128]))
+def test_any_damage_is_noticed_or_harmless(tmp_path_factory, place, flip):
+    whole = program_file.to_bytes(random_program(5))
+    content, place = bytearray(whole), int(place * (len(whole) - 1))
+    content[place : None if flip is None else place + 1] = b"" if flip is None else [content[place] ^ flip]
+    (path := tmp_path_factory.getbasetemp() / "damaged.bt").write_bytes(content)
+    try:
+        assert program_file.to_bytes(bittrue.load(path)) == whole
+    except bittrue.InputError as error:
+        assert "damaged.bt" in str(error)
+
+
+def test_a_newer_version_asks_for_an_upgrade(tmp_path):
+    safetensors.numpy.save_file({}, tmp_path / "p.bt", {"bittrue": json.dumps({"version": program_file.VERSION + 1})})
+    with pytest.raises(bittrue.InputError, match="Upgrade"):
+        bittrue.load(tmp_path / "p.bt")
+
+
+def test_only_a_program_is_replaced(tmp_path):
+    (path := tmp_path / "notes.bt").write_text("mine")
+    with pytest.raises(bittrue.InputError, match="did not write"):
+        random_program(0).save(path)
+    assert [file.read_text() for file in tmp_path.iterdir()] == ["mine"]
