@@ -23,7 +23,7 @@ NETWORKS = {
 
 def main(corpus: Path, names: list[str]) -> int:
     print(
-        "| Network | Budget | Used | Cycles a frame | Predicted | Latency | Predicted | Busy | Memory bits | Mismatches |"
+        "| Network | Budget | Used | Cycles | Predicted | Latency | Predicted | Busy | Memory bits | Mismatches |"
     )
     print("|---" * 10 + "|")
     mismatches = 0

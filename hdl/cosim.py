@@ -139,7 +139,7 @@ class DesignFolder:
 
     def _with_waveform(self, failure: Failure, tool: Tool, work: Path, arguments: list[str]) -> Failure:
         """Repeat the run, which is deterministic, and record the cycles around the failure."""
-        notify(f"{failure.message} Recording a waveform.")
+        notify("The circuit failed. Running it again to record a waveform.")
         before, after = _WAVE_CYCLES
         first = max(failure.cycle - before, 0)
         self._start(tool, work, [*arguments, "--waves", str(first), str(failure.cycle + after - first)])

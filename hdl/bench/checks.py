@@ -90,7 +90,9 @@ class Bench:
 
     def compare(self, logs: dict[str, Any]) -> dict[str, Any]:
         """Streams are in the order of the layers, so the first one that is wrong in a sample is the cause."""
-        values, mismatches, wrong, silent, blocked = 0, 0, [], [], []
+        values, mismatches, wrong = 0, 0, []
+        silent: list[dict[str, Any]] = []
+        blocked: list[dict[str, Any]] = []
         for stream in self.streams:
             cycles, codes, breaches = logs[stream["id"]].T
             expected, count = self.expected[stream["id"]].ravel(), int((breaches == 0).sum())
