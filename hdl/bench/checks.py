@@ -118,12 +118,16 @@ class Bench:
         return {"values": values, "mismatches": max(mismatches, bool(failure)), "failure": failure}
 
     def measure(self, logs: dict[str, Any]) -> dict[str, int | None]:
-        """While buffers still fill, the outputs can come faster than they will later, so the slowest stream counts."""
+        """While buffers still fill, the outputs can come faster than they will later, so the slowest stream counts.
+
+        A full buffer admits values in pairs, which makes tiny frames alternate, so two periods are averaged.
+        """
+        span = min(self.frames - 1, 2)
         ends = {s["id"]: logs[s["id"]][s["size"] - 1 :: s["size"], 0] for s in self.streams}
         start = min(logs[source["id"]][0, 0] for source in self.sources)
         return {
             "latency_cycles": int(max(ends[sink["id"]][0] for sink in self.sinks) - start + 1),
-            "cycles_per_frame": max(int(e[-1] - e[-2]) for e in ends.values()) if self.frames > 1 else None,
+            "cycles_per_frame": max(-(int(e[-1 - span] - e[-1]) // span) for e in ends.values()) if span else None,
         }
 
 

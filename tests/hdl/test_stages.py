@@ -81,6 +81,12 @@ def test_several_inputs_and_outputs(tmp_path):
     verify(Program((x, y, unread), (a, b, c), tuple(outputs)), tmp_path)
 
 
+def test_frames_of_one_value_are_timed_rightly(tmp_path):
+    x = source((1, 1, 1), "s8")
+    pool = step("pool", Pool("max", Window((2, 2), pads=(0, 1, 1, 0))), x.tensor)
+    assert verify(program_of([x], pool), tmp_path, frames=40)[1].cycles_per_frame == 5
+
+
 def test_a_program_without_steps(tmp_path):
     x = source((1, 1, 1), "s32")
     verify(Program((x,), (), (Port("y", "x", (1,)),)), tmp_path)
