@@ -22,9 +22,7 @@ NETWORKS = {
 
 
 def main(corpus: Path, names: list[str]) -> int:
-    print(
-        "| Network | Budget | Used | Cycles | Predicted | Latency | Predicted | Busy | Memory bits | Mismatches |"
-    )
+    print("| Network | Budget | Used | Cycles | Predicted | Latency | Predicted | Busy | Memory bits | Mismatches |")
     print("|---" * 10 + "|")
     mismatches = 0
     for name in names or NETWORKS:
