@@ -6,6 +6,8 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from bittrue.checking import check
     from bittrue.demo import run_demo
+    from bittrue.exploration import search, sweep
+    from bittrue.exporting import export
     from bittrue.golden import Golden
     from bittrue.graphs.errors import InputError
     from bittrue.graphs.importer import Model, UnsupportedError
@@ -16,8 +18,10 @@ if TYPE_CHECKING:
     from bittrue.inspection import inspect
     from bittrue.loading import load, read_data
     from bittrue.quantization import quantize, save
+    from bittrue.rounding import round_to
     from bittrue.sim.engine import Simulator
     from bittrue.simulation import simulate
+    from bittrue.tuning import finetune
 
 # Each name is imported when first used, so that `--help` is instant and simulating needs no HDL package.
 _MODULES = {
@@ -30,15 +34,20 @@ _MODULES = {
     "UnsupportedError": "graphs.importer",
     "check": "checking",
     "cosimulate": "hardware",
+    "export": "exporting",
     "find_tools": "hardware",
+    "finetune": "tuning",
     "inspect": "inspection",
     "load": "loading",
     "quantize": "quantization",
     "read_data": "loading",
+    "round_to": "rounding",
     "run_demo": "demo",
     "save": "quantization",
+    "search": "exploration",
     "show_progress": "graphs.progress",
     "simulate": "simulation",
+    "sweep": "exploration",
     "write_verilog": "hardware",
 }
 __all__ = [
@@ -51,15 +60,20 @@ __all__ = [
     "UnsupportedError",
     "check",
     "cosimulate",
+    "export",
     "find_tools",
+    "finetune",
     "inspect",
     "load",
     "quantize",
     "read_data",
+    "round_to",
     "run_demo",
     "save",
+    "search",
     "show_progress",
     "simulate",
+    "sweep",
     "write_verilog",
 ]
 

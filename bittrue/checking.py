@@ -55,9 +55,10 @@ def check(
     with progress("Checking", len(job.covered)) as advance, ThreadPoolExecutor(job.threads) as pool:
         for indices in batches(job, job.covered, size):
             samples = job.data.samples(indices)
-            fast = simulator.trace(samples)
+            fast = simulator.trace(samples, indices)
             shares = np.array_split(np.arange(len(indices)), min(job.threads, len(indices)))
-            traces = list(pool.map(golden.trace, [{name: x[share] for name, x in samples.items()} for share in shares]))
+            parts = [{name: x[share] for name, x in samples.items()} for share in shares]
+            traces = list(pool.map(golden.trace, parts, [indices[share] for share in shares]))
             for name, codes in fast.items():
                 right = np.concatenate([trace[name] for trace in traces])
                 mismatches += int(np.count_nonzero(codes != right))

@@ -12,13 +12,12 @@ import bittrue
 from bittrue.golden.model import Golden
 from bittrue.graphs.errors import InputError
 from bittrue.graphs.files import PathLike
-from bittrue.graphs.ops import Array
+from bittrue.graphs.folder import write_folder
 from bittrue.graphs.program import Program
 from bittrue.graphs.progress import progress
 from bittrue.graphs.samples import Samples, by_input
 from bittrue.hdl.cosim import CosimResult, DesignFolder
 from bittrue.hdl.delivery import LayerCost, Trace, design_files, layer_costs
-from bittrue.hdl.folder import write_folder
 from bittrue.hdl.planner import plan
 from bittrue.hdl.tools import SIMULATORS, Tool, provide_tool
 from bittrue.hdl.verilog import top_module
@@ -81,7 +80,7 @@ def write_verilog(
         cycles = math.floor(clock_mhz * 1e6 / fps)
     with progress("Writing Verilog"):
         design = plan(program, multipliers=multipliers, cycles=cycles)
-        trace = Golden(program).trace_codes(_random_codes(program, _STORED_FRAMES, np.random.default_rng(0)))
+        trace = Golden(program).trace_codes(program.random_inputs(_STORED_FRAMES, np.random.default_rng(0)))
         write_folder(Path(directory), design_files(design, name, trace))
     return VerilogResult(
         directory=str(directory),
@@ -129,7 +128,7 @@ def cosimulate(
         for start in range(0, frames, batch):
             count = min(batch, frames - start)
             if arrays is None:
-                yield golden.trace_codes(_random_codes(program, count, rng))
+                yield golden.trace_codes(program.random_inputs(count, rng))
             else:
                 yield golden.trace({name: array[start : start + count] for name, array in arrays.items()})
 
@@ -139,8 +138,3 @@ def cosimulate(
 def find_tools(simulator: str | None = None) -> ToolsResult:
     """Find one simulator, or both, on PATH or in the user's cache, or else install conda-forge's there."""
     return ToolsResult(tuple(map(provide_tool, SIMULATORS if simulator is None else [simulator])))
-
-
-def _random_codes(program: Program, frames: int, rng: np.random.Generator) -> dict[str, Array]:
-    tensors = [source.tensor for source in program.inputs]
-    return {x.name: rng.integers(x.low, x.high, (frames, *x.shape), endpoint=True) for x in tensors}

@@ -58,7 +58,7 @@ def inspect(model: Source, shape: Sequence[int] | str | None = None) -> Inspecti
         return Inspection(stored, None, shapes, unsupported=error.nodes, notes=notes)
     return Inspection(
         sum(n.op.weights.size + n.shape[2] * bool(n.offset.any()) for n in graph.nodes if isinstance(n.op, Conv)),
-        sum(node.macs for node in graph.nodes),
+        graph.macs,
         shapes,
         {port.name: port.shape for port in graph.outputs},
         layers=[Layer(node.name, operation(node.op, node.shape), node.shape, node.macs) for node in graph.nodes],

@@ -1,7 +1,8 @@
 """From a model and samples to a Program: the step that every job starts with."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass, field
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
 from pathlib import Path
 from typing import TypedDict, Unpack
 
@@ -13,13 +14,14 @@ from bittrue.graphs.errors import InputError
 from bittrue.graphs.files import PathLike, check_replaceable
 from bittrue.graphs.ops import Array
 from bittrue.graphs.plan import Plan, is_unedited_plan
+from bittrue.graphs.ports import Port
 from bittrue.graphs.program import Program
 from bittrue.graphs.program_file import is_program_file
+from bittrue.graphs.samples import fingerprints
 from bittrue.loading import Source, open_for, open_source
-from bittrue.sim.calibration import Calibration, sample_count
-from bittrue.sim.choices import Choices
+from bittrue.sim.calibration import sample_count
 from bittrue.sim.engine import count_threads
-from bittrue.sim.lowering import lower
+from bittrue.sim.quantizer import Quantizer
 from bittrue.sim.reference import Reference
 
 
@@ -30,10 +32,18 @@ class Options(TypedDict, total=False):
     bits: int | None
     weight_bits: int | None
     act_bits: int | None
+    scheme: str | None
+    method: str | None
+    equalize: bool | None
     weights: str | None
+    weight_scales: str | None
     activations: str | None
     input: str | None
     rounding: str | None
+    accumulator: str | None
+    products: str | None
+    group: int | None
+    accumulator_rounding: str | None
     calib_samples: int | None
     scale: float | str | None
     mean: float | Sequence[float] | str | None
@@ -47,14 +57,49 @@ class Options(TypedDict, total=False):
 
 @dataclass(frozen=True)
 class Job:
-    """A Program, and what came with it. `covered` are the indices of `data` to run; `spent` of them calibrated it."""
+    """A network, ready to be quantised or `loaded` as a Program, and its data.
 
-    program: Program
+    `covered` are the indices of `data` to run, and `spent` those of them that calibrate.
+    """
+
+    plan: Plan
     threads: int
+    data: Dataset | None
+    covered: Array
+    spent: Array
+    loaded: Program | None = None
+    quantizer: Quantizer | None = None
     reference: Reference | None = None
-    data: Dataset | None = None
-    covered: Array = field(default_factory=lambda: np.arange(0))
-    spent: Array = field(default_factory=lambda: np.arange(0))
+
+    @cached_property
+    def program(self) -> Program:
+        if not self.quantizer:
+            assert self.loaded
+            return self.loaded
+        with threadpool_limits(self.threads):
+            return self.quantizer.program(self.plan)
+
+    @property
+    def outputs(self) -> tuple[Port, ...]:
+        return (self.quantizer.graph if self.quantizer else self.program).outputs
+
+    @property
+    def macs(self) -> int:
+        return (self.quantizer.graph if self.quantizer else self.program).macs
+
+    @property
+    def scored(self) -> Array:
+        return np.setdiff1d(self.covered, self.spent)
+
+    def count_overlap(self, samples: Mapping[str, Array]) -> int:
+        """How many of these also calibrate."""
+        assert self.quantizer
+        return int(np.isin(fingerprints(samples), fingerprints(self.quantizer.samples)).sum())
+
+    @staticmethod
+    def having_seen(program: Program, samples: Mapping[str, Array]) -> Program:
+        """The Program, marked as owing something to these samples too, so that scoring it on them says so."""
+        return replace(program, fingerprints=np.union1d(program.fingerprints, fingerprints(samples)))
 
 
 def quantize(model: Source, calib: Data | None = None, **options: Unpack[Options]) -> Program:
@@ -81,7 +126,7 @@ def prepare(
     dataset = None if data is None else open_for(data, model, plan.preprocessing, labels)
     covered = dataset.leading(limit) if dataset else np.arange(0)
     if isinstance(model, Program):
-        return Job(model, threads, None, dataset, covered)
+        return Job(plan, threads, dataset, covered, covered[:0], loaded=model)
     pool = dataset if calib is None else open_for(calib, model, plan.preprocessing, training=True)
     if pool is None:
         raise InputError(f"Quantising {model.name} takes samples to calibrate on. Give them with --calib.")
@@ -91,7 +136,6 @@ def prepare(
             f"The calibration samples are {shapes[0]} and the data's {shapes[1]}. A circuit has one size: use --crop."
         )
     graph = model.graph({port.name: port.shape for port in pool.ports}, plan.preprocessing)
-    Choices(graph, plan)  # a fault in the Plan should not wait for the calibration
     order = np.random.default_rng(plan.seed).permutation(len(pool))
     count = plan.calib_samples or sample_count(graph)
     if calib is None:
@@ -105,13 +149,12 @@ def prepare(
             )
     chosen = np.sort(order[:count])
     samples = pool.samples(chosen)
-    with threadpool_limits(threads):
-        calibration = Calibration(graph, samples)
-        reference = Reference(model, graph, plan.preprocessing, samples, threads)
-        program = lower(calibration, plan, threads)
-    return Job(
-        program, threads, reference, dataset, covered, np.intersect1d(chosen, covered) if calib is None else chosen[:0]
-    )
+    if not all(np.isfinite(x).all() for x in samples.values()):
+        name = next(name for name, x in samples.items() if not np.isfinite(x).all())
+        raise InputError(f"{pool.name} holds NaN or infinity, for the input {name!r}. Remove or repair those samples.")
+    spent = np.intersect1d(chosen, covered) if calib is None else chosen[:0]
+    reference = Reference(model, graph, plan.preprocessing, samples, threads)
+    return Job(plan, threads, dataset, covered, spent, None, Quantizer(graph, samples, threads), reference)
 
 
 def _stored_plan(program: Program, settings: dict[str, object], given: Plan, others: dict[str, object]) -> Plan:
@@ -131,7 +174,7 @@ def _stored_plan(program: Program, settings: dict[str, object], given: Plan, oth
     return stored
 
 
-def save(program: Program, path: PathLike, keep: PathLike | None = None) -> Path | None:
+def save(program: Program, path: PathLike, keep: Plan | PathLike | None = None) -> Path | None:
     """Write a `.bt` file, and its Plan beside it. Returns the Plan's path, unless that is `keep`, edited, and stays."""
     plan_path = check_destination(path, keep)
     program.save(path)
@@ -140,12 +183,18 @@ def save(program: Program, path: PathLike, keep: PathLike | None = None) -> Path
     return plan_path
 
 
-def check_destination(path: PathLike, keep: PathLike | None = None) -> Path | None:
+def check_destination(path: PathLike, keep: Plan | PathLike | None = None) -> Path | None:
     if Path(path).suffix.lower() != ".bt":
         raise InputError(f"A Program's file name ends in .bt, and {path} does not. Choose another.")
     check_replaceable(Path(path), is_program_file)
     plan_path = Path(path).with_suffix(".toml")
-    if keep and plan_path.resolve() == Path(keep).resolve() and plan_path.is_file() and not is_unedited_plan(plan_path):
+    if (
+        keep
+        and not isinstance(keep, Plan)
+        and plan_path.resolve() == Path(keep).resolve()
+        and plan_path.is_file()
+        and not is_unedited_plan(plan_path)
+    ):
         return None
     check_replaceable(plan_path, is_unedited_plan)
     return plan_path

@@ -2,7 +2,7 @@
 
 Each kernel computes the output values `first`, `first + stride`, ... and allocates nothing, so that numba can compile
 this one source for a CPU (0, 1) and for a grid of CUDA threads. Tensors are int64 (samples, height, width, channels).
-This file and runner.py import only numpy and numba, and run on Python 3.8 with numba 0.58.
+This file, wide_kernels.py, limbs.py and runner.py import only numpy and numba, and run on Python 3.8 with numba 0.58.
 """
 
 from __future__ import annotations
@@ -18,34 +18,34 @@ if TYPE_CHECKING:
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 
-ROUNDINGS = ("even", "away", "up", "inward", "floor", "ceil", "zero", "outward")
-EVEN, AWAY, UP, INWARD, FLOOR, CEIL, ZERO, OUTWARD = range(len(ROUNDINGS))
+ROUNDINGS = ("even", "away", "up", "inward", "floor", "ceil", "zero", "outward", "stochastic")
+EVEN, AWAY, UP, INWARD, FLOOR, CEIL, ZERO, OUTWARD, STOCHASTIC = range(len(ROUNDINGS))
 
 
-def _helper(function: _Function) -> _Function:
+def helper(function: _Function) -> _Function:
     """Let kernels call `function` on either target."""
     numba.extending.register_jitable(function)
     return function
 
 
-@_helper
-def _locate(i: int, out: Codes) -> tuple[int, int, int, int]:
+@helper
+def locate(i: int, out: Codes) -> tuple[int, int, int, int]:
     _, height, width, channels = out.shape
     return i // (height * width * channels), i // (width * channels) % height, i // channels % width, i % channels
 
 
-@_helper
-def _broadcast(constant: Codes, row: int, column: int, channel: int) -> Any:
+@helper
+def broadcast(constant: Codes, row: int, column: int, channel: int) -> Any:
     return constant[row % constant.shape[0], column % constant.shape[1], channel % constant.shape[2]]
 
 
-@_helper
-def _cell(window: Codes, axis: int, position: int, tap: int) -> Any:
+@helper
+def cell(window: Codes, axis: int, position: int, tap: int) -> Any:
     """`window` has the rows kernel, stride, dilation and leading pad, and a column for each axis."""
     return position * window[1, axis] + tap * window[2, axis] - window[3, axis]
 
 
-@_helper
+@helper
 def _divide(value: int, bits: int, rounding: int) -> int:
     """value / 2**bits, rounded."""
     step = 1 << bits
@@ -74,13 +74,13 @@ def _divide(value: int, bits: int, rounding: int) -> int:
 
 def conv(first: int, stride: int, out: Codes, x: Codes, weights: Codes, window: Codes, groups: int) -> None:
     for i in range(first, out.size, stride):
-        n, row, column, channel = _locate(i, out)
+        n, row, column, channel = locate(i, out)
         depth = weights.shape[3]
         base = channel // (out.shape[3] // groups) * depth
         total = 0
         for j in range(window[0, 0]):
             for k in range(window[0, 1]):
-                r, c = _cell(window, 0, row, j), _cell(window, 1, column, k)
+                r, c = cell(window, 0, row, j), cell(window, 1, column, k)
                 if 0 <= r < x.shape[1] and 0 <= c < x.shape[2]:
                     for d in range(depth):
                         total += x[n, r, c, base + d] * weights[channel, j, k, d]
@@ -89,41 +89,42 @@ def conv(first: int, stride: int, out: Codes, x: Codes, weights: Codes, window: 
 
 def pool(first: int, stride: int, out: Codes, x: Codes, window: Codes, take_max: bool) -> None:
     for i in range(first, out.size, stride):
-        n, row, column, channel = _locate(i, out)
-        result = -(1 << 62) if take_max else 0
+        n, row, column, channel = locate(i, out)
+        result, seen = out[n, row, column, channel], False
         for j in range(window[0, 0]):
             for k in range(window[0, 1]):
-                r, c = _cell(window, 0, row, j), _cell(window, 1, column, k)
+                r, c = cell(window, 0, row, j), cell(window, 1, column, k)
                 if 0 <= r < x.shape[1] and 0 <= c < x.shape[2]:
-                    result = max(result, x[n, r, c, channel]) if take_max else result + x[n, r, c, channel]
+                    value = x[n, r, c, channel]
+                    result, seen = (max(result, value) if take_max else result + value) if seen else value, True
         out[n, row, column, channel] = result
 
 
 def add(first: int, stride: int, out: Codes, x: Codes, gain: Codes) -> None:
     """Add one term of a weighted sum to `out`."""
     for i in range(first, out.size, stride):
-        n, row, column, channel = _locate(i, out)
-        out[n, row, column, channel] += x[n, row, column, channel] * _broadcast(gain, row, column, channel)
+        n, row, column, channel = locate(i, out)
+        out[n, row, column, channel] += x[n, row, column, channel] * broadcast(gain, row, column, channel)
 
 
 def product(first: int, stride: int, out: Codes, x: Codes, y: Codes) -> None:
     for i in range(first, out.size, stride):
-        n, row, column, channel = _locate(i, out)
+        n, row, column, channel = locate(i, out)
         out[n, row, column, channel] = x[n, row, column, channel] * y[n, row, column, channel]
 
 
 def lookup(first: int, stride: int, out: Codes, x: Codes, table: Codes, first_code: int) -> None:
     for i in range(first, out.size, stride):
-        n, row, column, channel = _locate(i, out)
+        n, row, column, channel = locate(i, out)
         out[n, row, column, channel] = table[x[n, row, column, channel] - first_code]
 
 
 def move(first: int, stride: int, out: Codes, x: Codes, picks: Codes) -> None:
     """Copy what one input contributes. `picks` has each output value's place in that input, or -1."""
     for i in range(first, out.size, stride):
-        n, row, column, channel = _locate(i, out)
+        n, row, column, channel = locate(i, out)
         if picks[row, column, channel] >= 0:
-            _, r, c, d = _locate(picks[row, column, channel], x)
+            _, r, c, d = locate(picks[row, column, channel], x)
             out[n, row, column, channel] = x[n, r, c, d]
 
 
@@ -136,17 +137,14 @@ def requantize(
     offset: Codes,
     shift: Codes,
     rounding: int,
-    precision: int,
     low: int,
     high: int,
 ) -> None:
-    """Turn the sums in `out` into codes. A `precision` of 0 keeps every bit."""
+    """Turn the sums in `out` into codes."""
     for i in range(first, out.size, stride):
-        n, row, column, channel = _locate(i, out)
-        total = out[n, row, column, channel] + _broadcast(bias, row, column, channel)
-        value = total * _broadcast(multiplier, row, column, channel) + _broadcast(offset, row, column, channel)
-        bits = _broadcast(shift, row, column, channel)
-        excess = 0
-        while precision > 0 and abs(value) >> (bits + excess) >= 1 << precision:
-            excess += 1
-        out[n, row, column, channel] = min(max(_divide(value, bits + excess, rounding) * (1 << excess), low), high)
+        n, row, column, channel = locate(i, out)
+        total = out[n, row, column, channel] + broadcast(bias, row, column, channel)
+        value = total * broadcast(multiplier, row, column, channel) + broadcast(offset, row, column, channel)
+        out[n, row, column, channel] = min(
+            max(_divide(value, broadcast(shift, row, column, channel), rounding), low), high
+        )

@@ -1,75 +1,173 @@
 """A Program as calls of the golden kernels."""
 
+import math
 from collections.abc import Iterator, Mapping
 
 import numpy as np
 
-from bittrue.golden import kernels, runner
+from bittrue.golden import kernels, limbs, runner
+from bittrue.graphs.formats import Format, Minifloat
 from bittrue.graphs.ops import Array, Conv, Lookup, Move, Pool, Product, Sum, Window
 from bittrue.graphs.program import Program, Step
-from bittrue.graphs.samples import Samples
+from bittrue.graphs.rounding import Rounding
+from bittrue.graphs.samples import Samples, frame_numbers
 
 _BATCH_VALUES = 2**22
+_SPARE_BITS = 3 * limbs.BITS  # for the sign, for rounding up, and because a term is added in whole limbs
+
+_Call = tuple[str, tuple[str, ...], tuple[object, ...]]
+_Rules = tuple[list[int], list[list[int]]]
 
 
 class Golden:
-    """The reference executor: slow, plain, and sharing no arithmetic with the fast engine or the hardware."""
+    """The reference executor: slow, plain, and sharing no arithmetic with the fast engine or the hardware.
+
+    `frames` numbers the samples for stochastic rounding: the first one's number, or each one's.
+    """
 
     def __init__(self, program: Program) -> None:
         self.program = program
-        self._calls = [
-            runner.Call(kernel, step.name, step.shape, inputs, constants)
-            for step in program.steps
-            for kernel, inputs, constants in _describe(step)
-        ]
+        self._calls = [call for step in program.steps for call in (_plain if _is_plain(step) else _wide)(step)]
 
-    def trace_codes(self, inputs: Mapping[str, Array]) -> dict[str, Array]:
-        """Every tensor's codes by name, each (samples, height, width, channels), from those of the inputs."""
-        return runner.run(self._calls, dict(inputs))
+    def trace_codes(self, inputs: Mapping[str, Array], frames: int | Array = 0) -> dict[str, Array]:
+        """Every tensor's values by name, each (samples, height, width, channels), from those of the inputs."""
+        count = len(next(iter(inputs.values())))
+        values = runner.run(self._calls, dict(inputs), frame_numbers(frames, count))
+        tensors = self.program.tensors
+        return {name: np.asarray(values[name], np.float64 if x.is_wide else np.int64) for name, x in tensors.items()}
 
-    def trace(self, samples: Samples) -> dict[str, Array]:
-        """Every tensor's codes, from raw samples."""
-        return self.trace_codes(self.program.encode(samples))
+    def trace(self, samples: Samples, frames: int | Array = 0) -> dict[str, Array]:
+        """Every tensor's values, from raw samples."""
+        return self.trace_codes(self.program.encode(samples), frames)
 
-    def run(self, samples: Samples) -> dict[str, Array]:
+    def run(self, samples: Samples, frames: int | Array = 0) -> dict[str, Array]:
         """The model's outputs by name, as real values in its own layout."""
         codes = self.program.encode(samples)
-        count = len(next(iter(codes.values())))
+        numbers = frame_numbers(frames, len(next(iter(codes.values()))))
         batch = max(1, _BATCH_VALUES // sum(tensor.size for tensor in self.program.tensors.values()))
         parts = [
-            self.program.decode(self.trace_codes({name: x[start : start + batch] for name, x in codes.items()}))
-            for start in range(0, max(count, 1), batch)
+            self.program.decode(self.trace_codes({name: x[part] for name, x in codes.items()}, numbers[part]))
+            for part in (slice(start, start + batch) for start in range(0, max(len(numbers), 1), batch))
         ]
         return {name: np.concatenate([part[name] for part in parts]) for name in parts[0]}
 
 
-def _describe(step: Step) -> Iterator[tuple[str, tuple[str, ...], tuple[object, ...]]]:
-    names = tuple(tensor.name for tensor in step.inputs)
+def _is_plain(step: Step) -> bool:
+    integers = not any(x.format.precision or x.format.wrap for x in (step.output, *step.inputs))
+    return step.fits_words and integers and not step.datapath and step.requantizer.rounding is not Rounding.STOCHASTIC
+
+
+def _plain(step: Step) -> Iterator[runner.Call]:
+    names, r = tuple(tensor.name for tensor in step.inputs), step.requantizer
+    calls: list[_Call]
     match step.op:
         case Conv(weights, window, groups):
-            yield "conv", names, (_int64(weights), _window(window), groups)
+            calls = [("conv", names, (_int64(weights), _window(window), groups))]
         case Pool(kind, window):
-            yield "pool", names, (_window(window), kind == "max")
+            calls = [("pool", names, (_window(window), kind == "max"))]
         case Sum(gains):
-            for name, gain in zip(names, gains, strict=True):
-                yield "add", (name,), (_int64(gain[None, None]),)
+            calls = [("add", (name,), (_int64(gain[None, None]),)) for name, gain in zip(names, gains, strict=True)]
         case Product():
-            yield "product", names, ()
+            calls = [("product", names, ())]
         case Lookup(table, first):
-            yield "lookup", names, (_int64(table), first)
-        case Move(runs, shape):
-            places = np.concatenate([np.arange(start, start + length) for _, start, length in runs.tolist()])
-            sources = np.repeat(runs[:, 0], runs[:, 2])
-            for source, name in enumerate(names):
-                yield "move", (name,), (_int64(np.where(sources == source, places, -1).reshape(shape)),)
-    r = step.requantizer
+            calls = [("lookup", names, (_int64(table), first))]
+        case Move():
+            calls = _moves(step.op, names)
     constants = map(_int64, (step.bias, r.multiplier, r.offset, r.shift))
-    yield "requantize", (), (*constants, kernels.ROUNDINGS.index(r.rounding), r.precision or 0, r.low, r.high)
+    calls.append(("requantize", (), (*constants, kernels.ROUNDINGS.index(r.rounding), r.low, r.high)))
+    return (runner.Call(kernel, step.name, step.shape, inputs, constants) for kernel, inputs, constants in calls)
+
+
+def _wide(step: Step) -> Iterator[runner.Call]:
+    names, r, count = tuple(tensor.name for tensor in step.inputs), step.requantizer, _count_limbs(step)
+    channels = step.shape[2]
+    # A step that only picks values leaves them in its output, from where they go into the sum.
+    picks: list[_Call] = []
+    sums: list[_Call] = [("term", (step.name,), (np.ones((1, 1, 1)),))]
+    match step.op:
+        case Conv(weights, window, groups):
+            sums = [("mac", names, (_float64(weights), _window(window), groups, *_datapath(step, count)))]
+        case Pool("sum", window):
+            ones = np.ones((channels, *window.kernel, 1))
+            sums = [("mac", names, (ones, _window(window), channels, *_datapath(step, count)))]
+        case Sum(gains):
+            sums = [("term", (name,), (_float64(gain[None, None]),)) for name, gain in zip(names, gains, strict=True)]
+        case Product():
+            sums = [("times", names, ())]
+        case Pool(_, window):
+            picks = [("pool", names, (_window(window), True))]
+        case Lookup(table, first):
+            picks = [("look_up", names, (_float64(table), first, step.inputs[0].format.precision or 0))]
+        case Move():
+            picks = _moves(step.op, names)
+    shifts = np.broadcast_to(r.shift.ravel(), channels).tolist()
+    rules = [_rules(step.format, shift, r.low << shift, r.high << shift, count) for shift in shifts]
+    constants = (_float64(r.multiplier), _float64(r.offset), *map(_int64, zip(*rules, strict=True)))
+    finish = ("finish", (runner.FRAMES,), (*constants, kernels.ROUNDINGS.index(r.rounding), *r.key))
+    for works, calls in ((False, picks), (True, [("start", (), (_float64(step.bias),)), *sums, finish])):
+        for kernel, inputs, arguments in calls:
+            yield runner.Call(kernel, step.name, step.shape, inputs, arguments, count, works)
+
+
+def _moves(move: Move, names: tuple[str, ...]) -> list[_Call]:
+    places = np.concatenate([np.arange(start, start + length) for _, start, length in move.runs.tolist()])
+    sources = np.repeat(move.runs[:, 0], move.runs[:, 2])
+    return [
+        ("move", (name,), (_int64(np.where(sources == source, places, -1).reshape(move.shape)),))
+        for source, name in enumerate(names)
+    ]
+
+
+def _count_limbs(step: Step) -> int:
+    """From the sizes of the operands alone: the judge does not rely on the Program's proofs."""
+    r, path = step.requantizer, step.datapath
+
+    def bits(*numbers: object) -> int:
+        return max(int(np.max(np.abs(np.array(number, np.float64)))).bit_length() for number in numbers)
+
+    own = [value for value in vars(step.op).values() if isinstance(value, np.ndarray) and not isinstance(step.op, Move)]
+    inputs = [bits(x.format.low, x.format.high) for x in step.inputs]
+    total = max((sum if isinstance(step.op, Product) else max)(inputs) + bits(1, *own) + 28, bits(step.bias))
+    if path:
+        held = [max(int(each.shift.max()), 0) + bits(each.format.low, each.format.high) + 28 for each in path.registers]
+        total = max([total + int(path.lift.max()), *held])
+    scaled = max(total + bits(r.multiplier), bits(r.offset), int(r.shift.max()) + bits(r.low, r.high, 2**32))
+    return math.ceil((scaled + _SPARE_BITS) / limbs.BITS)
+
+
+def _datapath(step: Step, count: int) -> tuple[object, ...]:
+    path, channels = step.datapath, step.shape[2]
+    rules, limits = np.zeros((channels, 2, 6), np.int64), np.zeros((channels, 2, 2, count), np.int64)
+    if not path:
+        return np.zeros(channels, np.int64), rules, limits, 1, 0
+    for place, register in enumerate((path.accumulator, path.products)):
+        for channel, shift in enumerate(register.shift.tolist() if register else ()):
+            assert register
+            ends = (register.format.low, register.format.high)
+            low, high = (end << shift if shift > 0 else end >> -shift for end in ends)
+            if register.format.wrap:  # no clamp
+                low, high = (sign << limbs.BITS * (count - 1) for sign in (-1, 1))
+            rules[channel, place], limits[channel, place] = _rules(register.format, shift, low, high, count)
+    return _int64(path.lift), rules, limits, path.group, kernels.ROUNDINGS.index(path.rounding)
+
+
+def _rules(format: Format, shift: int, low: int, high: int, count: int) -> _Rules:
+    """As wide_kernels.py lists them, and the two limits in limbs."""
+    least = format.mantissa + shift + 1 if isinstance(format, Minifloat) and not format.subnormals else 0
+    rules = [1, max(shift, 0), format.precision or 0, least, (format.bits + shift) * format.wrap, format.signed]
+    top = limbs.BITS * (count - 1)
+    return rules, [
+        [*(end >> place & limbs.MASK for place in range(0, top, limbs.BITS)), end >> top] for end in (low, high)
+    ]
 
 
 def _window(window: Window) -> Array:
-    return _int64(np.array([window.kernel, window.stride, window.dilation, window.pads[:2]]))
+    return _int64([window.kernel, window.stride, window.dilation, window.pads[:2]])
 
 
-def _int64(constant: Array) -> Array:
+def _int64(constant: object) -> Array:
     return np.array(constant, np.int64, order="C")
+
+
+def _float64(constant: Array) -> Array:
+    return np.array(constant, np.float64, order="C")

@@ -1,7 +1,7 @@
 """Running a Graph in floating point, to calibrate it and to see each tensor as it was meant to be."""
 
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
@@ -28,20 +28,36 @@ def trace(graph: Graph, inputs: Mapping[str, Array], dtype: type = np.float32) -
             del live[name]
 
 
+def collect(graph: Graph, inputs: Mapping[str, Array], tensors: Collection[str]) -> dict[str, Array]:
+    """The named tensors, for any number of samples."""
+    parts: dict[str, list[Array]] = {name: [] for name in tensors}
+    batch = batch_size(graph)
+    for start in range(0, len(next(iter(inputs.values()))), batch):
+        for name, values in trace(graph, {name: x[start : start + batch] for name, x in inputs.items()}):
+            parts.get(name, []).append(values)
+    return {name: np.concatenate(values) for name, values in parts.items()}
+
+
 def run(graph: Graph, inputs: Mapping[str, Array]) -> dict[str, Array]:
     """The model's outputs by name, in its own layout."""
-    kept = {name: values for name, values in trace(graph, inputs) if name in graph.output_tensors}
+    kept = collect(graph, inputs, graph.output_tensors)
     return {port.name: port.finish(kept[port.tensor]) for port in graph.outputs}
 
 
 def evaluate(node: Node, inputs: Sequence[Array]) -> Array:
     with np.errstate(all="ignore"):  # callers look for NaN and infinity in the result, and can name the node
-        values = apply(node.op, inputs)
+        return finish(node, apply(node.op, inputs))
+
+
+def finish(node: Node, values: Array, error: Array | None = None) -> Array:
+    """What follows the primitive, with an `error` added before the clip."""
+    with np.errstate(all="ignore"):
         if node.is_scaled:
             values = values * node.gain.astype(values.dtype) + node.offset.astype(values.dtype)
+        values = values if error is None else values + error
         if node.is_clipped:
             values = values.clip(node.low, node.high)
-        return node.grid.codes(values) * node.grid.scale if node.grid else values
+        return (node.grid.steps(values) * node.grid.scale).astype(values.dtype) if node.grid else values
 
 
 def apply(op: FloatOp, inputs: Sequence[Array]) -> Array:

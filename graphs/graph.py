@@ -8,7 +8,7 @@ from functools import cached_property
 import networkx as nx
 import numpy as np
 
-from bittrue.graphs.formats import Fixed, Grid
+from bittrue.graphs.formats import Format, Grid
 from bittrue.graphs.ops import Array, Conv, Move, Pool, Product, Shape, Sum, count_macs
 from bittrue.graphs.ports import Port
 
@@ -45,7 +45,9 @@ class Node:
     low: float = -math.inf
     high: float = math.inf
     grid: Grid | None = None
-    weight_format: Fixed | None = None
+    weight_format: Format | None = None
+    input_gain: float = 1.0
+    """The power of two in the gain that came from scaling the input, and so is no part of the model's own weights."""
 
     @property
     def is_clipped(self) -> bool:
@@ -97,6 +99,10 @@ class Graph:
     def is_quantized(self) -> bool:
         """Whether the model brought quantisation of its own."""
         return any(node.grid or node.weight_format for node in self.nodes)
+
+    @property
+    def macs(self) -> int:
+        return sum(node.macs for node in self.nodes)
 
     def readers(self, tensor: str) -> list[Node]:
         return [self.named[name] for name in self.dag.successors(tensor)]

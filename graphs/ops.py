@@ -120,7 +120,10 @@ class Product:
 
 @dataclass(frozen=True, eq=False)
 class Lookup:
-    """A function of one code: `table[code - first]`. Only a Program has it; a Graph has the real function."""
+    """A function of one value: `table[ordinal - first]`. Only a Program has it; a Graph has the real function.
+
+    The ordinal counts codes from zero, so for all but a minifloat it is the value itself.
+    """
 
     table: Array
     first: int

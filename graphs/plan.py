@@ -20,11 +20,13 @@ import tomli_w
 
 from bittrue.graphs.errors import InputError
 from bittrue.graphs.files import PathLike, check_replaceable, replacing
-from bittrue.graphs.formats import Fixed, Rounding
+from bittrue.graphs.formats import MAX_ACCUMULATOR_BITS, MAX_BITS, Fixed, Format, Minifloat, Signs, parse_format
 from bittrue.graphs.preprocessing import Preprocessing
+from bittrue.graphs.rounding import Rounding
 
 VERSION = 1
-WIDTHS = range(2, 17)
+WIDTHS = range(1, MAX_BITS + 1)
+SCHEMES = ("dynamic", "fixed", "minifloat", "pow2", "scaled")
 
 _HELP = """\
 # Edit this Plan and give it to bittrue with --plan. A layer's `activations` is the format of its output.
@@ -34,27 +36,40 @@ _SEAL = "# Unedited while the rest has the SHA-256 "
 
 
 @dataclass(frozen=True)
-class LayerPlan:
-    weights: Fixed | None = None
-    activations: Fixed | None = None
+class _Settings:
+    """What can be set for one layer or for all. A format goes before a width, and None leaves it to the default."""
+
+    weights: Format | None = None
+    weight_bits: int | None = None
+    weight_scales: str | None = None
+    activations: Format | None = None
+    act_bits: int | None = None
     rounding: Rounding | None = None
+    accumulator: Fixed | Minifloat | None = None
+    products: Fixed | Minifloat | None = None
+    group: int | None = None
+    accumulator_rounding: Rounding | None = None
 
 
 @dataclass(frozen=True)
-class Plan:
-    """What is None is left to the defaults. `layers` and `inputs` go before formats, and formats before widths."""
+class LayerPlan(_Settings):
+    skip: Format | None = None
+    """A wider format in which the output goes to readers that have no multipliers."""
+
+
+@dataclass(frozen=True)
+class Plan(_Settings):
+    """`layers` and `inputs` go before the settings for all."""
 
     bits: int | None = None
-    weight_bits: int | None = None
-    act_bits: int | None = None
-    weights: Fixed | None = None
-    activations: Fixed | None = None
-    input: Fixed | None = None
-    rounding: Rounding | None = None
+    scheme: str | None = None
+    method: str | None = None
+    equalize: bool | None = None
+    input: Format | None = None
     calib_samples: int | None = None
     seed: int = 0
     preprocessing: Preprocessing = field(default_factory=Preprocessing)
-    inputs: Mapping[str, Fixed] = field(default_factory=dict)
+    inputs: Mapping[str, Format] = field(default_factory=dict)
     layers: Mapping[str, LayerPlan] = field(default_factory=dict)
 
     @classmethod
@@ -116,7 +131,7 @@ def check_known(name: str, known: Collection[str], what: str) -> None:
 
 def _changed(value: Any) -> Any:
     """A record as a TOML table of what differs from its defaults."""
-    if isinstance(value, Fixed | Rounding):
+    if isinstance(value, Format | Rounding):
         return str(value)
     if isinstance(value, Mapping):
         return {name: _changed(item) for name, item in value.items()}
@@ -156,13 +171,34 @@ def _whole(allowed: range) -> Callable[[Any], int]:
     return read
 
 
-def _format(value: Any) -> Fixed:
-    return Fixed.parse(str(value))
+def _weight_format(value: Any) -> Format:
+    if (format := parse_format(str(value))).wrap:
+        raise InputError(f"{format} wraps, which would only spoil a constant. Leave out :wrap.")
+    return format
 
 
-def _rounding(value: Any) -> Rounding:
-    check_known(str(value).lower(), list(map(str, Rounding)), "rounding mode")
-    return Rounding(value.lower())
+def _tensor_format(value: Any) -> Format:
+    if isinstance(format := parse_format(str(value)), Signs):
+        raise InputError(f"{format} is for weights only. Use u1, s1 or s2.")
+    return format
+
+
+def _register_format(value: Any) -> Format:
+    if not isinstance(format := parse_format(str(value), MAX_ACCUMULATOR_BITS), Fixed | Minifloat):
+        raise InputError(f"{format} cannot hold a sum. Use fixed point, such as s24:wrap, or a minifloat.")
+    return format
+
+
+def _one_of(choices: Collection[str], what: str) -> Callable[[Any], str]:
+    def read(value: Any) -> str:
+        check_known(str(value).lower(), choices, what)
+        return str(value).lower()
+
+    return read
+
+
+def _rounding(modes: Collection[Rounding]) -> Callable[[Any], Rounding]:
+    return lambda value: Rounding(_one_of(list(map(str, modes)), "rounding mode")(value))
 
 
 def _number(value: Any) -> float:
@@ -190,16 +226,28 @@ def _flag(value: Any) -> bool:
     return value
 
 
-_LAYER: dict[str, Callable[[Any], Any]] = {"weights": _format, "activations": _format, "rounding": _rounding}
+_LAYER: dict[str, Callable[[Any], Any]] = {
+    "weights": _weight_format,
+    "weight_bits": _whole(WIDTHS),
+    "weight_scales": _one_of(("channel", "tensor"), "kind of scale"),
+    "activations": _tensor_format,
+    "act_bits": _whole(WIDTHS),
+    "rounding": _rounding(list(Rounding)),
+    "accumulator": _register_format,
+    "products": _register_format,
+    "group": _whole(range(1, 2**24 + 1)),
+    "accumulator_rounding": _rounding([mode for mode in Rounding if mode is not Rounding.STOCHASTIC]),
+}
 _SETTINGS = _LAYER | {
     "bits": _whole(WIDTHS),
-    "weight_bits": _whole(WIDTHS),
-    "act_bits": _whole(WIDTHS),
-    "input": _format,
+    "scheme": _one_of(SCHEMES, "scheme"),
+    "method": _one_of(("compensated", "ristretto"), "method"),
+    "equalize": _flag,
+    "input": _tensor_format,
     "calib_samples": _whole(range(1, 100_001)),
     "seed": _whole(range(2**32)),
-    "inputs": _each(_format),
-    "layers": _each(lambda table: LayerPlan(**_read_table(table, _LAYER))),
+    "inputs": _each(_tensor_format),
+    "layers": _each(lambda table: LayerPlan(**_read_table(table, _LAYER | {"skip": _tensor_format}))),
 }
 _PREPROCESSING: dict[str, Callable[[Any], Any]] = {
     "scale": _number,

@@ -4,15 +4,17 @@ It is the contract between the three executors. docs/arithmetic.md gives each fo
 """
 
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 
+from bittrue.graphs.datapath import MAX_SHIFT, Datapath
 from bittrue.graphs.errors import InputError
 from bittrue.graphs.files import PathLike
-from bittrue.graphs.formats import MAX_BITS, Fixed, Rounding
+from bittrue.graphs.formats import MAX_BITS, Fixed, Format, Minifloat
 from bittrue.graphs.ops import (
     MAX_TENSOR_SIZE,
     Array,
@@ -27,12 +29,16 @@ from bittrue.graphs.ops import (
     require,
 )
 from bittrue.graphs.ports import Port
+from bittrue.graphs.rounding import Rounding
 from bittrue.graphs.samples import Samples, by_input
+from bittrue.graphs.whole import is_whole, unbounded
 
 Op = Conv | Pool | Sum | Product | Lookup | Move
 
-MAX_SUM_BITS = 62
-"""No sum is wider, before or after the requantiser's multiplier, so rounding it stays within 64 bits."""
+MAX_SUM_BITS = 1000
+"""Before or after the requantiser's multiplier. An exact sum of float32 products takes under 600."""
+WORD_LIMIT = 2**61
+"""Numbers below this can be rounded within 64 bits."""
 
 
 def _constant(value: int) -> Array:
@@ -41,11 +47,14 @@ def _constant(value: int) -> Array:
 
 @dataclass(frozen=True)
 class Tensor:
-    """Integer codes, each worth `scale`. They are proven to lie from `low` to `high`, which always includes zero."""
+    """Whole numbers that `format` has, each worth `scale`. They are proven to lie from `low` to `high`, around zero.
+
+    Executors give them as integers or, if `is_wide`, as float64.
+    """
 
     name: str
     shape: Shape
-    format: Fixed
+    format: Format
     scale: float
     low: int
     high: int
@@ -60,13 +69,27 @@ class Tensor:
     def size(self) -> int:
         return math.prod(self.shape)
 
+    @property
+    def is_wide(self) -> bool:
+        return self.high - self.low >= 2**32
+
+    def ordinal(self, values: Array) -> Array:
+        """How many codes each value is above or below zero, which is how a Lookup finds it."""
+        return self.format.ordinal(values) if isinstance(self.format, Minifloat) else np.asarray(values, np.int64)
+
+    @property
+    def ordinals(self) -> range:
+        first, last = self.ordinal(np.array([self.low, self.high], np.float64)).tolist()
+        return range(first, last + 1)
+
 
 @dataclass(frozen=True, eq=False)
 class Requantizer:
-    """code = clamp(round((sum * multiplier + offset) / 2**shift), low, high)
+    """value = clamp(round((sum * multiplier + offset) / 2**shift), low, high)
 
     `multiplier` and `offset` broadcast to (height, width, channels); `shift` is (1, 1, channels) or (1, 1, 1).
-    With `precision`, rounding keeps at most that many significant bits, which makes the codes a minifloat's values.
+    Rounding goes to a value that the output's format has. If that format wraps, it does so after the clamp.
+    Stochastic rounding draws its bits from `key`, which is (seed, layer), and the frame and the value's index.
     """
 
     low: int
@@ -75,50 +98,54 @@ class Requantizer:
     multiplier: Array = field(default_factory=lambda: _constant(1))
     offset: Array = field(default_factory=lambda: _constant(0))
     rounding: Rounding = Rounding.EVEN
-    precision: int | None = None
+    key: tuple[int, int] = (0, 0)
 
     def __post_init__(self) -> None:
         require(self.low <= self.high, "the output range is empty")
-        require(self.shift.shape[:2] == (1, 1), "the shift varies within a channel")
-        require(self.shift.min() >= 0 and self.shift.max() <= MAX_SUM_BITS, "the shift is out of range")
-        require(self.precision is None or 0 < self.precision <= MAX_BITS, "the precision is out of range")
+        require(self.shift.shape[:2] == (1, 1) and self.shift.dtype == np.int64, "the shift varies within a channel")
+        require(self.shift.min() >= 0 and self.shift.max() <= MAX_SHIFT, "the shift is out of range")
+        require(len(self.key) == 2 and all(0 <= part < 2**32 for part in self.key), "the key is out of range")
+        require(all(float(limit) == limit for limit in (self.low, self.high)), "a limit has too many bits")
 
 
 @dataclass(frozen=True, eq=False)
 class Step:
     """One primitive and its requantiser: output = requantizer(bias + op(inputs)). It is named as its output is.
 
-    `bias` broadcasts to the output's shape. For a Conv, `weight_format` holds every weight, and `weight_scales` gives
-    the real value of one code, for each output channel.
+    `bias` broadcasts to the output's shape. Constants are whole numbers, as in whole.py. Only a Conv has the rest:
+    `weight_format` holds every weight, `weight_scales` gives the real value of one step for each output channel, and
+    `datapath` says how the sum departs from the exact one, if it does.
     """
 
     name: str
     op: Op
     inputs: tuple[Tensor, ...]
     requantizer: Requantizer
-    format: Fixed
+    format: Format
     scale: float = 1.0
     bias: Array = field(default_factory=lambda: _constant(0))
-    weight_format: Fixed | None = None
+    weight_format: Format | None = None
     weight_scales: Array | None = None
+    datapath: Datapath | None = None
 
     def __post_init__(self) -> None:
         op, r = self.op, self.requantizer
         for constant in (self.bias, r.multiplier, r.offset, r.shift):
-            require(constant.dtype == np.int64 and constant.ndim == 3, "a constant is not a 3-D array of int64")
+            require(constant.dtype in (np.int64, np.float64) and constant.ndim == 3, "a constant is not a 3-D array")
             require(np.broadcast_shapes(constant.shape, self.shape) == self.shape, "a constant does not fit the output")
-        require(all(a.dtype.kind in "iu" for a in vars(op).values() if isinstance(a, np.ndarray)), "codes not integer")
+        require(all(map(is_whole, self._constants)), "a constant is not a whole number")
         if isinstance(op, Conv):
             codes = self.weight_format
-            require(codes and codes.low <= op.weights.min() and op.weights.max() <= codes.high, "weights do not fit")
+            fits = codes and codes.low <= int(op.weights.min()) and int(op.weights.max()) <= codes.high
+            require(fits, "the weights do not fit their format")
         if isinstance(op, Lookup):
-            [x] = self.inputs
-            require(op.first <= x.low and x.high < op.first + op.table.size, "the table does not cover its input")
-        # In float first, since the integers of the real proof could overflow.
-        largest = np.maximum(*map(np.abs, self._bound_sums(np.float64)))
-        largest = np.maximum(largest, largest * np.abs(r.multiplier) + np.abs(r.offset))
-        require(largest.max() < 2 ** (MAX_SUM_BITS - 1), f"its sums need more than {MAX_SUM_BITS} bits")
-        require(self.format.low <= r.low and r.high <= self.format.high, f"the output does not fit {self.format}")
+            needed = self.inputs[0].ordinals
+            require(op.first <= needed.start and needed.stop <= op.first + op.table.size, "the table is too short")
+        if self.datapath:
+            require(isinstance(op, Conv) and self.datapath.lift.shape == self.shape[2:], "a datapath does not fit")
+        require(self._largest < 2.0**MAX_SUM_BITS, f"its sums need more than {MAX_SUM_BITS} bits")
+        limits = np.array([r.low, r.high], np.float64)
+        require(self.format.wrap or (self.format.round(limits) == limits).all(), f"{self.format} lacks its limits")
         require(self.output.size, "the output is empty")
 
     @cached_property
@@ -130,53 +157,140 @@ class Step:
         return count_macs(self.op, self.shape)
 
     @cached_property
-    def sum_range(self) -> tuple[Array, Array]:
-        """The least and greatest sum, broadcasting to the output. Partial sums that start from the bias lie within."""
-        return self._bound_sums(np.int64)
+    def only_picks(self) -> bool:
+        """Whether it is a Move or a maximum that leaves the values that it picks as they are."""
+        r, picks = self.requantizer, isinstance(self.op, Move) or (isinstance(self.op, Pool) and self.op.kind == "max")
+        scales = self.bias.any() or r.offset.any() or r.shift.any() or (r.multiplier != 1).any()
+        kept = all(
+            (x.format, x.scale) == (self.format, self.scale) and r.low <= x.low and x.high <= r.high
+            for x in self.inputs
+        )
+        return picks and kept and not scales
+
+    @cached_property
+    def fits_words(self) -> bool:
+        """Whether its constants, tensors and exact sums all fit 64-bit integers. Its ranges are int64 if so."""
+        small = (
+            self._largest < WORD_LIMIT
+            and self.requantizer.shift.max() <= 62
+            and not any(x.is_wide for x in self.inputs)
+        )
+        return bool(small and all(constant.dtype.kind != "f" for constant in self._constants))
+
+    @cached_property
+    def exact_range(self) -> tuple[Array, Array]:
+        """The least and greatest exact sum, broadcasting to the output. Partial sums from the bias on lie within."""
+        return self._bound_sums((lambda a: np.asarray(a, np.int64)) if self.fits_words else unbounded)
 
     @property
-    def accumulator(self) -> Fixed:
+    def exact_accumulator(self) -> Fixed:
         """The narrowest accumulator that cannot overflow, whatever the input and in any order of summation."""
-        low, high = self.sum_range
+        low, high = self.exact_range
         return Fixed.holding(int(low.min()), int(high.max()))
+
+    @property
+    def accumulator(self) -> Fixed | Minifloat:
+        return (
+            self.datapath.accumulator.format if self.datapath and self.datapath.accumulator else self.exact_accumulator
+        )
+
+    @cached_property
+    def is_exact(self) -> bool:
+        """Whether the sum is that of the plain products, so that it may be taken in any order."""
+        path = self.datapath
+        return not path or (not path.lift.any() and path.changes_nothing(*self.exact_range))
+
+    @cached_property
+    def sum_range(self) -> tuple[Array, Array]:
+        """Limits on what the accumulator holds, at every step."""
+        low, high = self.exact_range
+        if not self.datapath or self.datapath.changes_nothing(low, high):
+            return low, high
+        assert isinstance(self.op, Conv)
+        return self.datapath.bound(
+            unbounded(high) - unbounded(low) + abs(unbounded(self.bias)), self.op.weights[0].size
+        )
 
     @cached_property
     def scaled_range(self) -> tuple[Array, Array]:
         """The least and greatest `sum * multiplier + offset`, broadcasting to the output."""
-        ends = [end * self.requantizer.multiplier + self.requantizer.offset for end in self.sum_range]
+        multiplier, offset = self.requantizer.multiplier, self.requantizer.offset
+        if self.sum_range[0].dtype == object:
+            multiplier, offset = unbounded(multiplier), unbounded(offset)
+        ends = [end * multiplier + offset for end in self.sum_range]
         return np.minimum(*ends), np.maximum(*ends)
 
     @cached_property
-    def output(self) -> Tensor:
+    def rounded_range(self) -> tuple[int, int]:
+        """Limits on the values after the clamp, and before any wrapping."""
         r, (least, greatest) = self.requantizer, self.scaled_range
-        low, high = r.low, r.high
-        if r.precision is None:
-            low, high = np.clip([(least >> r.shift).min(), -(-greatest >> r.shift).min()], low, high).tolist()
+        shift = unbounded(r.shift) if least.dtype == object else r.shift
+        low, high = int((least >> shift).min()), -int((-greatest >> shift).min())
+        if self.format.precision:  # outward to values that it has; within them, a flush only goes toward zero
+            low, high = -_round_up(-min(low, 0), self.format), _round_up(max(high, 0), self.format)
+        return min(max(low, r.low), r.high), min(max(high, r.low), r.high)
+
+    @cached_property
+    def output(self) -> Tensor:
+        low, high = self.rounded_range
+        if low < self.format.low or self.format.high < high:
+            low, high = self.format.low, self.format.high
         return Tensor(self.name, self.shape, self.format, self.scale, min(low, 0), max(high, 0))
 
-    def _bound_sums(self, dtype: type[np.number]) -> tuple[Array, Array]:
-        lows, highs = np.array([(tensor.low, tensor.high) for tensor in self.inputs], dtype).T
+    @property
+    def _constants(self) -> list[Array]:
+        own = [value for value in vars(self.op).values() if isinstance(value, np.ndarray)]
+        return [self.bias, self.requantizer.multiplier, self.requantizer.offset, *own]
+
+    @cached_property
+    def _largest(self) -> float:
+        """About the largest exact number on the way, in float since the integers of the real proof could overflow."""
+        r = self.requantizer
+        with np.errstate(all="ignore"):
+            sums = np.maximum(*map(np.abs, self._bound_sums(lambda a: np.asarray(a, np.float64))))
+            return float(np.maximum(sums, sums * np.abs(r.multiplier) + np.abs(r.offset)).max())
+
+    def _bound_sums(self, number: Callable[[Any], Array]) -> tuple[Array, Array]:
+        lows, highs = number(np.array([(tensor.low, tensor.high) for tensor in self.inputs], object)).T
         match self.op:
-            case Conv(weights):
-                up = weights.clip(min=0).sum(axis=(1, 2, 3), dtype=dtype)
-                down = weights.sum(axis=(1, 2, 3), dtype=dtype) - up
+            case Conv():
+                up, down = map(number, self._weight_totals)
+                if self.datapath:
+                    up, down = (total * number(np.ldexp(1.0, self.datapath.lift)) for total in (up, down))
                 low, high = up * lows[0] + down * highs[0], up * highs[0] + down * lows[0]
             case Sum(gains):
-                up, down = gains.clip(min=0).astype(dtype), gains.clip(max=0).astype(dtype)
+                up, down = number(gains.clip(min=0)), number(gains.clip(max=0))
                 low, high = lows @ up + highs @ down, highs @ up + lows @ down
             case Pool("sum", window):
                 low, high = lows * math.prod(window.kernel), highs * math.prod(window.kernel)
             case Product():
-                corners = np.outer([lows[0], highs[0]], [lows[1], highs[1]])
+                corners = np.outer(np.append(lows[:1], highs[:1]), np.append(lows[1:], highs[1:]))
                 low, high = (
                     corners.min() * (self.inputs[0] != self.inputs[1]),
                     corners.max(),
-                )  # a square is never negative
+                )  # a square is not negative
             case Lookup(table):
-                low, high = table.astype(dtype).min(initial=0), table.astype(dtype).max(initial=0)
+                low, high = number(np.array([table.min(initial=0), table.max(initial=0)]))
             case _:
                 low, high = lows.min(), highs.max()
-        return self.bias + low, self.bias + high
+        return number(self.bias) + low, number(self.bias) + high
+
+    @cached_property
+    def _weight_totals(self) -> tuple[Array, Array]:
+        """Each output's positive and negative weights, added up: exactly, or rounded outward if they are huge."""
+        assert isinstance(self.op, Conv)
+        weights = self.op.weights.reshape(self.shape[2], -1)
+        if weights.dtype.kind == "i" and max(-int(weights.min()), int(weights.max())) * weights.shape[1] < WORD_LIMIT:
+            up = weights.clip(min=0).sum(axis=1, dtype=np.int64)
+            return up, weights.sum(axis=1, dtype=np.int64) - up
+        up, down = (part.sum(axis=1, dtype=np.float64) for part in (weights.clip(min=0), weights.clip(max=0)))
+        return np.ceil(up * (1 + 2.0**-30)), np.floor(down * (1 + 2.0**-30))
+
+
+def _round_up(value: int, format: Format) -> int:
+    assert format.precision
+    excess = max(value.bit_length() - format.precision, 0)
+    return -(-value >> excess) << excess
 
 
 @dataclass(frozen=True, eq=False)
@@ -192,24 +306,29 @@ class Input:
         require((self.port.tensor, self.port.stored_shape) == (self.tensor.name, self.tensor.shape), "a port is astray")
 
     def encode(self, samples: Array) -> Array:
-        """Codes in the model's own layout, of any integer type that holds them."""
-        low, high = self.tensor.low, self.tensor.high
-        if samples.dtype.kind in "iu" and self.tensor.scale == 1:
+        """The tensor's values in the model's own layout, of any type that holds them."""
+        x = self.tensor
+        if samples.dtype.kind in "iu" and x.scale == 1 and not x.format.precision and samples.size:
             limits = np.iinfo(samples.dtype)
-            if (low <= limits.min and limits.max <= high) or (low <= samples.min() and samples.max() <= high):
+            if (x.low <= limits.min and limits.max <= x.high) or (x.low <= samples.min() and samples.max() <= x.high):
                 return samples
         if not np.isfinite(samples).all():
             raise InputError(f"The samples for {self.port.name!r} hold NaN or infinity. Remove or repair those.")
-        exact = np.result_type(samples.dtype, np.float32 if self.tensor.format.bits <= 24 else np.float64)
+        single = x.format.bits <= 24 and not x.format.precision and not x.format.wrap
         with np.errstate(over="ignore"):
-            steps = np.divide(samples, self.tensor.scale, dtype=exact)
-        codes: Array = np.rint(steps).clip(low, high)
-        if self.whole and (codes != steps).any():
-            raise InputError(
-                f"The input {self.port.name!r} takes whole numbers from {low} to {high}, as in the calibration data, "
-                f"but a sample holds {samples[codes != steps][0]}. Give raw samples, or choose a format with --input."
+            steps = np.divide(
+                samples, x.scale, dtype=np.result_type(samples.dtype, np.float32 if single else np.float64)
             )
-        return codes.astype(np.int32 if self.tensor.format.bits < 32 else np.int64)
+        values = x.format.round(steps)
+        if (x.low, x.high) != (x.format.low, x.format.high):
+            values = values.clip(float(x.low), float(x.high))
+        if self.whole and (values != steps).any():
+            raise InputError(
+                f"The input {self.port.name!r} takes whole numbers from {x.low} to {x.high}, as in the calibration "
+                "data, "
+                f"but a sample holds {samples[values != steps][0]}. Give raw samples, or choose a format with --input."
+            )
+        return values if x.is_wide else values.astype(np.int32 if single else np.int64)
 
 
 @dataclass(frozen=True, eq=False)
@@ -247,6 +366,14 @@ class Program:
         """Input codes by tensor name, each (samples, height, width, channels), from raw samples."""
         arrays = by_input(samples, [source.port for source in self.inputs])
         return {i.tensor.name: i.port.store(i.encode(arrays[i.port.name])) for i in self.inputs}
+
+    def random_inputs(self, count: int, rng: np.random.Generator) -> dict[str, Array]:
+        """As `encode` gives them, with every code equally likely."""
+        inputs = {}
+        for x in (source.tensor for source in self.inputs):
+            drawn = rng.integers(x.ordinals.start, x.ordinals.stop, (count, *x.shape))
+            inputs[x.name] = x.format.round(x.format.from_ordinal(drawn)) if isinstance(x.format, Minifloat) else drawn
+        return inputs
 
     def decode(self, codes: Mapping[str, Array]) -> dict[str, Array]:
         """Real outputs under the model's own names and in its own layout, from codes by tensor name."""

@@ -10,20 +10,21 @@ import numpy as np
 import safetensors
 import safetensors.numpy
 
+from bittrue.graphs.datapath import Datapath, Register
 from bittrue.graphs.errors import InputError
 from bittrue.graphs.files import PathLike, check_replaceable, replacing
-from bittrue.graphs.formats import Fixed, Rounding
+from bittrue.graphs.formats import Fixed, Minifloat, Scaled, Signs
 from bittrue.graphs.ops import Array, Conv, Lookup, Move, Pool, Product, Sum, Window, require
 from bittrue.graphs.ports import Port, Softmax
 from bittrue.graphs.program import Input, Program, Requantizer, Step, Tensor
+from bittrue.graphs.rounding import Rounding
 
 VERSION = 1
 
 _KEY = "bittrue"  # one key only: safetensors writes several in no fixed order
-_OPS = (Conv, Lookup, Move, Pool, Product, Sum)
-_RECORDS = {
-    kind.__name__: kind for kind in (*_OPS, Fixed, Input, Port, Program, Requantizer, Softmax, Step, Tensor, Window)
-}
+_OPS = (Conv, Lookup, Move, Pool, Product, Sum, Window)
+_NUMBERS = (Datapath, Fixed, Minifloat, Register, Requantizer, Scaled, Signs)
+_RECORDS = {kind.__name__: kind for kind in (*_OPS, *_NUMBERS, Input, Port, Program, Softmax, Step, Tensor)}
 
 
 def to_bytes(program: Program) -> bytes:

@@ -93,7 +93,7 @@ def _then(producer: Node, scaling: Node) -> Node | None:
 
 def _after(scaling: Node, reader: Node, position: int) -> Node | None:
     """`reader` with the scaling of one input taken into its constants, if it can be."""
-    op, gain = reader.op, reader.gain
+    op, gain, input_gain = reader.op, reader.gain, reader.input_gain
     if isinstance(op, Sum):
         added = op.gains[position] * scaling.offset
         factors = np.ones((len(op.gains), scaling.gain.size))
@@ -102,6 +102,7 @@ def _after(scaling: Node, reader: Node, position: int) -> Node | None:
     elif isinstance(op, Conv) and (scaling.gain.size == 1 or not reader.weight_format):
         # Padding is zero after the scaling, so the offset's effect is smaller near the borders.
         added = _response(op, scaling) if scaling.offset.any() else np.zeros(1)
+        input_gain *= 2.0 ** np.rint(np.log2(np.abs(scaling.gain).max() or 1)).item()
         if scaling.gain.size == 1:
             gain = gain * scaling.gain
         else:
@@ -110,7 +111,14 @@ def _after(scaling: Node, reader: Node, position: int) -> Node | None:
     else:
         return None
     inputs = (*reader.inputs[:position], scaling.inputs[0], *reader.inputs[position + 1 :])
-    return replace(reader, op=op, inputs=inputs, gain=gain, offset=compact(reader.offset + added * reader.gain))
+    return replace(
+        reader,
+        op=op,
+        inputs=inputs,
+        gain=gain,
+        offset=compact(reader.offset + added * reader.gain),
+        input_gain=input_gain,
+    )
 
 
 def _response(conv: Conv, scaling: Node) -> Array:

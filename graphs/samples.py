@@ -61,6 +61,16 @@ def _without_ones(shape: tuple[int, ...]) -> tuple[int, ...]:
     return tuple(size for size in shape if size != 1)
 
 
+def frame_numbers(frames: int | Array, count: int) -> Array:
+    """Each sample's place in the stream, on which stochastic rounding depends: given, or counted from the first's."""
+    numbers = np.arange(count) + frames if np.ndim(frames) == 0 else np.asarray(frames)
+    if numbers.shape != (count,) or numbers.dtype.kind not in "iu":
+        raise InputError(
+            f"There are {count} samples, but the frame numbers are {numbers.shape} of {numbers.dtype}. Give one each."
+        )
+    return np.ascontiguousarray(numbers, np.int64)
+
+
 def fingerprints(samples: Mapping[str, Array]) -> Array:
     """A 64-bit hash of each sample's values, whatever their type, to recognise those that calibration saw."""
     rows = np.concatenate([x.reshape(len(x), -1) for x in samples.values()], axis=1, dtype=np.float32, casting="unsafe")

@@ -9,8 +9,10 @@ from functools import cached_property
 import numpy as np
 
 from bittrue.graphs.errors import InputError
+from bittrue.graphs.formats import Fixed
 from bittrue.graphs.ops import Conv, Move, Pool, Product
 from bittrue.graphs.program import Program, Step
+from bittrue.graphs.rounding import Rounding
 from bittrue.hdl.arithmetic import Factor, code_bits
 from bittrue.hdl.memories import Fifo
 from bittrue.hdl.requantizer import Requantization
@@ -89,8 +91,23 @@ class Design:
         return max(int(times[port.tensor][-1]) for port in self.program.outputs) + 1
 
 
+def _check_formats(program: Program) -> None:
+    ports = [*(source.tensor for source in program.inputs), *(program.tensors[port.tensor] for port in program.outputs)]
+    problems = [(x.name, f"a port of {x.format}") for x in ports if getattr(x.format, "zero", 0)]
+    problems += [(x.name, str(x.format)) for x in program.tensors.values() if x.format.precision or x.format.wrap]
+    for step in program.steps:
+        weights = step.weight_format
+        if weights and (weights.precision or weights.bits < Fixed.holding(weights.low, weights.high).bits):
+            problems.append((step.name, f"{weights} weights"))
+        if not step.is_exact or not step.fits_words or step.requantizer.rounding is Rounding.STOCHASTIC:
+            problems.append((step.name, "its datapath"))
+    if problems:
+        raise InputError("{!r} cannot be built, because of {}. Use plain fixed point.".format(*problems[0]))
+
+
 def plan(program: Program, *, multipliers: int | None = None, cycles: int | None = None) -> Design:
     """The fastest design within `multipliers`, or else the smallest that takes at most `cycles` for a frame."""
+    _check_formats(program)
     convs = [(s.op, s.weight_format) for s in program.steps if isinstance(s.op, Conv) and s.weight_format]
     weight_bits = sum(op.weights.size * format.bits for op, format in convs)
     if weight_bits > MAX_WEIGHT_BITS:

@@ -7,8 +7,8 @@ from amaranth import Const, Module, Mux, Value
 from amaranth.lib import wiring
 from amaranth.lib.wiring import In, Out
 
-from bittrue.graphs.formats import Rounding
 from bittrue.graphs.program import Step
+from bittrue.graphs.rounding import Rounding
 from bittrue.hdl.arithmetic import Factor, Pipeline, clamp, code_shape, holding
 from bittrue.hdl.constants import Constants
 
@@ -30,12 +30,12 @@ class Requantization:
         fields = {**self.factor.fields, "addend": addend, "shift": r.shift - self.least_shift}
         self.constants = Constants(step.shape, fields)
         self.scales, self.adds = bool((r.multiplier != 1).any()), bool(addend.any())
-        self.rounds = bool(r.shift.any()) or r.precision is not None
+        self.rounds = bool(r.shift.any()) or step.format.precision is not None
         self.clamps = self.rounds or bool(least.min() < r.low or greatest.max() > r.high)
 
     @property
     def latency(self) -> int:
-        floats = self.step.requantizer.precision is not None
+        floats = self.step.format.precision is not None
         return self.scales + self.adds + 3 * self.rounds + 3 * floats + self.clamps
 
 
@@ -52,17 +52,18 @@ class Requantizer(wiring.Component):
 
     def elaborate(self, platform: Any) -> Module:
         m, plan, r = Module(), self.plan, self.plan.step.requantizer
+        precision = plan.step.format.precision
         ready, constants = plan.constants.build(m, f"{self.name}_requantizer", self.sum_valid)
         pipe = Pipeline(m, self.sum_valid, value=self.sum, **constants)
         if plan.scales:
             pipe.step(plan.product_shape, value=plan.factor.apply(pipe, pipe["value"]))
         if plan.adds:
             pipe.step(plan.scaled_shape, value=pipe["value"] + pipe["addend"])
-        if r.precision is not None:
-            self._limit_precision(pipe, r.precision)
+        if precision:
+            self._limit_precision(pipe, precision)
         if plan.rounds:
             self._round(pipe)
-        if r.precision is not None:
+        if precision:
             # Rounding at most doubles the magnitude, or raises it to one.
             shape = holding(-(2 << plan.scaled_shape.width), 2 << plan.scaled_shape.width)
             pipe.step(shape, value=pipe["value"] << pipe["excess"])

@@ -1,27 +1,45 @@
-"""Real gains and offsets as integers and shifts."""
+"""Real gains and offsets as whole numbers and shifts."""
 
 import numpy as np
 
+from bittrue.graphs.datapath import MAX_SHIFT
 from bittrue.graphs.ops import Array, compact
-from bittrue.graphs.program import MAX_SUM_BITS
+from bittrue.graphs.whole import lowest_bit, whole
+
+_LEAST_GAIN = 2.0**-300  # no format spans enough for less to matter
 
 
-def as_fraction(gains: Array, offsets: Array, bits: int) -> tuple[Array, Array, Array]:
-    """(multipliers, offsets, shift) such that integers over `2**shift` stand for the reals.
+def significant(values: Array, bits: int | Array) -> Array:
+    """Rounded to so many significant bits."""
+    fraction, exponent = np.frexp(values)
+    return np.asarray(np.ldexp(np.rint(np.ldexp(fraction, bits)), exponent - bits))
 
-    The last axis is the channels, and each has its own shift, which gives its largest gain `bits` bits. The fraction
-    is in its lowest terms, so a gain that is a power of two needs no multiplier.
+
+def as_fraction(gains: Array, offsets: Array, bits: int, *, relative: bool = False) -> tuple[Array, Array, Array]:
+    """(multipliers, offsets, shift) such that whole numbers over `2**shift` stand for the reals.
+
+    Each channel has its own shift, which gives `bits` bits to its largest gain or, if `relative`, to every gain.
+    The fraction is in its lowest terms, so a gain that is a power of two needs no multiplier.
     """
-    pixels = tuple(range(gains.ndim - 1))
+    sizes = np.abs(gains := significant(np.where(np.abs(gains) < _LEAST_GAIN, 0, gains), bits))
+    largest = sizes.max(axis=(0, 1), keepdims=True)
+    leading = np.where(sizes > 0, sizes, largest).min(axis=(0, 1), keepdims=True) if relative else largest
+    shift = (bits - np.frexp(leading)[1].astype(np.int64)).clip(0, MAX_SHIFT)
+    scaled = [np.rint(np.ldexp(values, shift)) for values in (gains, offsets)]
+    spare = shift
+    for values in scaled:
+        spare = np.minimum(spare, lowest_bit(values).min(axis=(0, 1), keepdims=True))
+    multipliers, added = (compact(whole(np.ldexp(values, -spare))) for values in scaled)
+    return multipliers, added, compact(shift - spare)
 
-    def magnitude(values: Array) -> Array:
-        return np.asarray(np.frexp(np.abs(values).max(axis=pixels, keepdims=True))[1], np.int64)
 
-    shift = np.minimum(bits - magnitude(gains), MAX_SUM_BITS - 4 - magnitude(offsets).clip(min=0)).clip(min=0)
-    limit = 2.0**MAX_SUM_BITS  # past it, the Step's own proof refuses the layer
-    whole = [np.rint(np.ldexp(values, shift)).clip(-limit, limit).astype(np.int64) for values in (gains, offsets)]
-    used = 1 << shift
-    for values in whole:
-        used = used | np.bitwise_or.reduce(values, axis=pixels, keepdims=True)
-    spare = np.bitwise_count((used & -used) - 1).astype(np.int64)
-    return compact(whole[0] >> spare), compact(whole[1] >> spare), compact(shift - spare)
+def as_gains(gains: Array, peaks: Array, bits: int) -> tuple[Array, Array]:
+    """Whole gains for the terms of a sum, and each channel's unit. `peaks` are the sizes of the terms' values.
+
+    A gain is rounded as finely as it takes for its term's error to be `bits` bits below the largest term.
+    """
+    largest = (np.abs(gains) * peaks[:, None]).max(axis=0)
+    exponents = np.frexp(largest / peaks[:, None])[1] - bits
+    rounded = np.ldexp(np.rint(np.ldexp(gains, -exponents)), exponents)
+    lowest = np.where(rounded.any(axis=0), lowest_bit(rounded).min(axis=0), 0)
+    return whole(np.ldexp(rounded, -lowest)), np.ldexp(1.0, lowest)

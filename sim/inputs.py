@@ -4,12 +4,13 @@ import math
 
 import numpy as np
 
-from bittrue.graphs.formats import Fixed, Rounding
+from bittrue.graphs.formats import Fixed, Format
 from bittrue.graphs.ops import Array, Sum
 from bittrue.graphs.ports import Port
 from bittrue.graphs.program import Input, Tensor
+from bittrue.graphs.rounding import Rounding
 from bittrue.sim.calibration import Calibration
-from bittrue.sim.choices import FLOAT32_BITS, Choices
+from bittrue.sim.choices import Choices
 
 _INTEGER_TYPES = [Fixed(bits, signed) for bits in (8, 16) for signed in (False, True)]
 
@@ -20,22 +21,17 @@ def lower_input(port: Port, calibration: Calibration, choices: Choices) -> Input
     format, is_integer = choices.input(port.name), samples.dtype.kind in "iu"
     if not format and not is_integer and (tensor := _quantised_by_the_model(port, choices)):
         return Input(port, tensor)
-    if not format:
-        # Where the model rounds its own activations, any error in the input would move values across its steps.
-        bits = FLOAT32_BITS if any(node.grid for node in choices.graph.nodes) else max(choices.operand_bits, 8)
-        format = _type_of(samples) if is_integer else Fixed(bits, signed=spread.low < 0)
-    holds_them = is_integer and format.low <= samples.min() and samples.max() <= format.high
-    if format.fraction is not None:
-        scale = 2.0**-format.fraction
-    elif holds_them:
+    format = format or (_type_of(samples) if is_integer else choices.float_input(signed=spread.low < 0))
+    holds_them = is_integer and not format.precision and format.low <= samples.min() and samples.max() <= format.high
+    if holds_them and not format.scale:
         scale = 1.0
     else:
-        scale = spread.best_scale(format)
+        chosen, scale = spread.covering(format) if choices.is_literal else spread.best([format])
         # Values on a grid of their own, such as whole numbers kept as floats, should stay exact.
-        finer = [step for step in (scale, scale / 2, scale / 4) if _is_exact(samples, format, step)]
-        scale = finer[0] if finer else scale
-    tensor = Tensor(port.tensor, port.stored_shape, Fixed(format.bits, format.signed), scale, format.low, format.high)
-    return Input(port, tensor, whole=bool(holds_them and scale == 1))
+        exact = (step for step in (scale, scale / 2, scale / 4) if _is_exact(samples, chosen, step))
+        format, scale = chosen, chosen.scale or next(exact, scale)
+    tensor = Tensor(port.tensor, port.stored_shape, format.at(None), scale, format.low, format.high)
+    return Input(port, tensor, whole=bool(holds_them and scale == 1 and not format.wrap))
 
 
 def _type_of(samples: Array) -> Fixed:
@@ -45,9 +41,9 @@ def _type_of(samples: Array) -> Fixed:
     return next((format for format in _INTEGER_TYPES if format.low <= low and high <= format.high), Fixed(32))
 
 
-def _is_exact(samples: Array, format: Fixed, scale: float) -> bool:
+def _is_exact(samples: Array, format: Format, scale: float) -> bool:
     steps = samples.astype(np.float64) / scale
-    return np.array_equal(steps, np.rint(steps).clip(format.low, format.high))
+    return np.array_equal(steps, format.round(steps))
 
 
 def _quantised_by_the_model(port: Port, choices: Choices) -> Tensor | None:
@@ -56,9 +52,14 @@ def _quantised_by_the_model(port: Port, choices: Choices) -> Tensor | None:
     if not (node and (grid := node.grid) and isinstance(node.op, Sum) and node.op.gains.size == node.gain.size == 1):
         return None
     gain = node.gain.item() * node.op.gains.item()
-    plain = grid.rounding is Rounding.EVEN and not grid.precision and not node.offset.any()
+    plain = grid.rounding is Rounding.EVEN and not (grid.format and grid.format.precision) and not node.offset.any()
     if not (plain and gain > 0 and grid.low <= 0 <= grid.high and math.isfinite(grid.scale / gain)):
         return None
     return Tensor(
-        port.tensor, port.stored_shape, Fixed.holding(grid.low, grid.high), grid.scale / gain, grid.low, grid.high
+        port.tensor,
+        port.stored_shape,
+        grid.format or Fixed.holding(grid.low, grid.high),
+        grid.scale / gain,
+        grid.low,
+        grid.high,
     )

@@ -1,18 +1,19 @@
 """The per-layer table: formats, and how much each tensor suffers from them."""
 
-import math
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
 import numpy as np
 
 from bittrue.graphs import evaluate
-from bittrue.graphs.formats import MAX_BITS, Fixed
+from bittrue.graphs.formats import Fixed, Minifloat
 from bittrue.graphs.graph import Graph, Node
 from bittrue.graphs.ops import Array, Conv, Lookup, Pool, Shape
 from bittrue.graphs.program import Program, Step
-from bittrue.sim.engine import Simulator, run_step
-from bittrue.sim.scoring import Noise
+from bittrue.graphs.rounding import Rounding
+from bittrue.sim.engine import Simulator, record_exact_sums, run_step
+from bittrue.sim.lowering import OPERAND, source_of
+from bittrue.sim.metrics import Noise
 
 _MOST_SAMPLES = 256
 _VALUE_BUDGET = 2**24
@@ -20,7 +21,11 @@ _VALUE_BUDGET = 2**24
 
 @dataclass(frozen=True)
 class Layer:
-    """`activations` is the output's format. `saturated` is the share of its values, from 0 to 1, that did not fit."""
+    """`activations` is the output's format. `saturated` is the share of its values, from 0 to 1, that did not fit.
+
+    `safe_bits` is the accumulator that is proven never to overflow, and `needed_bits` the one that the data needed.
+    Both count in the products' steps. `overflows` counts the times that the accumulator or a product did not fit.
+    """
 
     name: str
     operation: str
@@ -32,6 +37,9 @@ class Layer:
     accumulator: str | None = None
     sqnr_db: float | None = None
     saturated: float | None = None
+    safe_bits: int | None = None
+    needed_bits: int | None = None
+    overflows: int | None = None
 
 
 def operation(op: object, shape: Shape) -> str:
@@ -51,6 +59,7 @@ def describe(program: Program) -> list[Layer]:
             str(step.format.at(step.scale)),
             step.scale,
             str(step.accumulator) if operation(step.op, step.shape) not in ("lookup", "max pool", "move") else None,
+            safe_bits=step.exact_accumulator.bits if isinstance(step.op, Conv) else None,
         )
         for step in program.steps
     ]
@@ -72,38 +81,55 @@ def sample_count(program: Program) -> int:
     return max(1, min(_MOST_SAMPLES, _VALUE_BUDGET // sum(tensor.size for tensor in program.tensors.values())))
 
 
-def measure(simulator: Simulator, graph: Graph | None, samples: Mapping[str, Array]) -> list[Layer]:
-    """The table with saturation, and with each tensor's noise against the float Graph if there is one."""
-    program, codes = simulator.program, simulator.trace(samples)
-    noises = {name: Noise() for name in codes}
+def measure(simulator: Simulator, graph: Graph | None, samples: Mapping[str, Array], frames: Array) -> list[Layer]:
+    """The table with what the samples show, against the float Graph if there is one.
+
+    An accumulator that is not exact is judged instead on all that the simulator's `records` have gathered.
+    """
+    program, records = simulator.program, dict(simulator.records or {})
+    values = Simulator(program, simulator.threads).trace(samples, frames)
+    noises = {name: Noise() for name in values}
     if graph:
         batch = evaluate.batch_size(graph)
-        for start in range(0, len(next(iter(samples.values()))), batch):
+        for start in range(0, len(frames), batch):
             part = slice(start, start + batch)
             for name, meant in evaluate.trace(graph, {name: x[part] for name, x in samples.items()}):
-                noises[name].add(codes[name][part] * np.float32(program.tensors[name].scale), meant)
-    return [
-        replace(
-            layer,
-            sqnr_db=noises[step.name].db if graph else None,
-            saturated=_saturated(step, graph.named[step.name] if graph else None, codes, simulator.threads),
-        )
-        for layer, step in zip(describe(program), program.steps, strict=True)
-    ]
+                for copy in noises.keys() & {name, name + OPERAND}:
+                    noises[copy].add(values[copy][part] * program.tensors[copy].scale, meant)
+    table = []
+    for layer, step in zip(describe(program), program.steps, strict=True):
+        node = graph.named[source_of(step, graph)] if graph else None
+        saturated = _saturated(step, node, values, simulator.threads)
+        layer = replace(layer, sqnr_db=noises[step.name].db if graph else None, saturated=saturated)
+        if isinstance(step.op, Conv):
+            record = records.get(step.name) or record_exact_sums(step, values[step.inputs[0].name])
+            needed = Fixed.holding(min(int(record.low), -step.exact_accumulator.signed), int(record.high))
+            layer = replace(layer, needed_bits=needed.bits, overflows=record.overflows)
+        table.append(layer)
+    return table
 
 
-def _saturated(step: Step, node: Node | None, codes: Mapping[str, Array], threads: int) -> float:
+def _saturated(step: Step, node: Node | None, values: Mapping[str, Array], threads: int) -> float:
     """The limits of a ReLU or Clip are meant, and do not count. Without the Graph, a lower limit of 0 is a ReLU's."""
-    r, own = step.requantizer, codes[step.name]
-    low = r.low if (node.low / step.scale < r.low - 1 if node else r.low == step.format.low < 0) else -math.inf
-    high = r.high if (node.high / step.scale > r.high + 1 if node else r.high == step.format.high) else math.inf
-    at_limit = (own <= low) | (own >= high)
+    r, format, own = step.requantizer, step.format, values[step.name]
+    low, high = float(max(r.low, format.low)), float(min(r.high, format.high))
+    cuts_low = node.low / step.scale < low - 1 if node else r.low <= format.low < 0
+    cuts_high = node.high / step.scale > high + 1 if node else r.high >= format.high
+    at_limit = (cuts_low & (own <= low)) | (cuts_high & (own >= high))
     if isinstance(step.op, Lookup):  # its table is already clamped
         return float(np.mean(at_limit & (own != 0)))
-    if not at_limit.any():
+    if step.only_picks or not (format.wrap or at_limit.any()):
         return 0.0
-    wide = Fixed(MAX_BITS)
-    unclamped = run_step(
-        replace(step, requantizer=replace(r, low=wide.low, high=wide.high), format=wide), codes, threads
+    # Run it again with room to spare, and see what lies outside.
+    room = Minifloat(8, format.precision - 1) if format.precision else Fixed(32)
+    rounding = Rounding.EVEN if r.rounding is Rounding.STOCHASTIC else r.rounding
+    reach = [
+        int(end)
+        for end in room.round(np.array([2 * low - 2 if cuts_low else low, 2 * high + 2 if cuts_high else high]))
+    ]
+    free = run_step(
+        replace(step, requantizer=replace(r, low=reach[0], high=reach[1], rounding=rounding), format=room),
+        values,
+        threads,
     )
-    return float(np.mean((unclamped < low) | (unclamped > high)))
+    return float(np.mean((free < low) | (free > high)))

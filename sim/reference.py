@@ -85,7 +85,7 @@ class Reference:
         }
 
     def _check_import(self, samples: Mapping[str, Array], theirs: Mapping[str, Array]) -> None:
-        last = {name: x for name, x in evaluate.trace(self.graph, samples) if name in self.graph.output_tensors}
+        last = evaluate.collect(self.graph, samples, self.graph.output_tensors)
         types = {tensor.data_type for tensor in self.model.proto.graph.initializer} | {
             i.dtype for i in self.model.inputs
         }

@@ -2,7 +2,7 @@
 
 import sys
 
-from bittrue.cli import hardware, networks  # noqa: F401 (importing a module adds its commands)
+from bittrue.cli import demo, hardware, networks, widths  # noqa: F401 (importing a module adds its commands)
 from bittrue.cli.common import app, say
 from bittrue.graphs.errors import InputError
 

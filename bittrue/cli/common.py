@@ -34,16 +34,33 @@ _DATA_HELP = "Samples: .npz, .npy, .csv, an MNIST idx file, or a folder of image
 Data = Annotated[Path, typer.Option(help=_DATA_HELP, metavar="D", show_default=False)]
 OptionalData = Annotated[Path | None, typer.Option(help=_DATA_HELP, metavar="D", show_default=False)]
 Limit = Annotated[int | None, typer.Option(help="Use only the first N samples.", metavar="N", show_default=False)]
+Labels = Annotated[Path | None, typer.Option(help="Labels or targets, if apart from the data.", metavar="F")]
+Report = Annotated[Path | None, typer.Option(help="Write a page that shows where accuracy is lost.", metavar="F.html")]
+ProgramOutput = Annotated[
+    Path, typer.Option("--output", "-o", help="The Program. Its Plan goes beside it.", metavar="P.bt")
+]
 
 _QUANTIZING = {
     "calib": option(Path | None, "Samples to calibrate on, of the same kinds as --data.", "D"),
-    "bits": option(int | None, "Width of all weights, and of the tensors that they multiply. Default 8.", "2..16"),
-    "weight_bits": option(int | None, "Width of the weights alone.", "2..16"),
-    "act_bits": option(int | None, "Width of those tensors alone.", "2..16"),
-    "weights": option(str | None, "Format of the weights, such as s4 or s8.7.", "FORMAT"),
+    "bits": option(int | None, "Width of all weights, and of the tensors that they multiply. Default 8.", "1..32"),
+    "weight_bits": option(int | None, "Width of the weights alone.", "1..32"),
+    "act_bits": option(int | None, "Width of those tensors alone.", "1..32"),
+    "scheme": option(str | None, "dynamic (default), fixed, minifloat, pow2 or scaled.", "NAME"),
+    "weights": option(str | None, "Format of the weights, such as s4, s8.7, e4m3, pow2.4 or binary.", "FORMAT"),
+    "weight_scales": option(str | None, "channel (default) or tensor.", "KIND"),
     "activations": option(str | None, "Format of the tensors that they multiply, such as u8.", "FORMAT"),
     "input": option(str | None, "Format of the circuit's input. Default: an integer type is kept.", "FORMAT"),
-    "rounding": option(str | None, "even (default), away, up, inward, floor, ceil, zero or outward.", "MODE"),
+    "rounding": option(
+        str | None, "even (default), away, up, inward, floor, ceil, zero, outward or stochastic.", "MODE"
+    ),
+    "accumulator": option(str | None, "Such as s16, s16:wrap or float16. Default: exact.", "FORMAT"),
+    "products": option(str | None, "Round each product to this before it is summed.", "FORMAT"),
+    "group": option(int | None, "Products summed exactly before each step of the accumulator. Default 1.", "N"),
+    "accumulator_rounding": option(str | None, "For those two. Default: as --rounding.", "MODE"),
+    "method": option(str | None, "compensated (default), or ristretto: per tensor, from the maximum, nearest.", "NAME"),
+    "equalize": option(
+        bool | None, "Rescale channels between layers. Default: where it helps.", None, "--equalize/--no-equalize"
+    ),
     "plan": option(Path | None, "A Plan file, with formats layer by layer.", "F"),
     "calib_samples": option(int | None, "How many samples calibrate. Default: up to 512.", "N"),
     "scale": option(str | None, "Preprocessing is (x * scale - mean) / std. For example 1/255.", "S"),
@@ -67,6 +84,7 @@ def command(show: Callable[[Any], None], failed: Callable[[Any], object] = lambd
         declared = inspect.signature(function).parameters.values()
         own = [parameter for parameter in declared if parameter.kind is not parameter.VAR_KEYWORD]
         shared = _QUANTIZING if len(own) < len(declared) else {}
+        shared = {name: kind for name, kind in shared.items() if name not in {parameter.name for parameter in own}}
         shared = shared | {"as_json": option(bool | None, "Print the result as one JSON object.", None, "--json")}
         added = [
             inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=kind)
@@ -101,6 +119,11 @@ def say(text: str = "", *, error: bool = False) -> None:
     stream = sys.stderr if error else sys.stdout
     lines = "\n".join(map(printable, text.split("\n")))
     print(lines.encode(stream.encoding, "backslashreplace").decode(stream.encoding), file=stream)
+
+
+def say_notes(notes: Iterable[str]) -> None:
+    for note in notes:
+        say(f"Note: {note}")
 
 
 def say_table(header: Sequence[str], rows: Iterable[Sequence[object]], left: int = 1) -> None:

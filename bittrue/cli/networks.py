@@ -1,5 +1,6 @@
 """The commands that read, quantise and simulate a network."""
 
+import textwrap
 from collections.abc import Sequence
 from dataclasses import astuple, replace
 from pathlib import Path
@@ -8,19 +9,52 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 import bittrue
-from bittrue.cli.common import Data, Limit, Model, command, say, say_table
+from bittrue.cli.common import (
+    Data,
+    Labels,
+    Limit,
+    Model,
+    OptionalData,
+    ProgramOutput,
+    Report,
+    command,
+    say,
+    say_notes,
+    say_table,
+)
 
 if TYPE_CHECKING:
     from bittrue.checking import Check
+    from bittrue.exporting import Export
     from bittrue.inspection import Inspection
     from bittrue.sim.layers import Layer
     from bittrue.simulation import Simulation
 
-_METRICS = {"top1": ("Top-1 accuracy", "%", " points"), "psnr": ("PSNR", " dB", " dB")}
+METRICS = {
+    "top1": ("Top-1 accuracy", "%", " points"),
+    "psnr": ("PSNR", " dB", " dB"),
+    "sqnr_db": ("Signal-to-noise against the float model", " dB", " dB"),
+}
 
 
 def _show_layers(layers: Sequence["Layer"]) -> None:
-    header = ("layer", "operation", "output", "MACs", "weights", "activations", "accumulator", "SQNR dB", "saturated")
+    header = (
+        "layer",
+        "operation",
+        "output",
+        "MACs",
+        "weights",
+        "activations",
+        "accumulator",
+        "safe",
+        "needed",
+        "overflows",
+        "SQNR dB",
+        "saturated",
+    )
+    narrow = any(
+        layer.safe_bits and layer.accumulator not in (f"s{layer.safe_bits}", f"u{layer.safe_bits}") for layer in layers
+    )
     rows = [
         (
             layer.name,
@@ -30,17 +64,15 @@ def _show_layers(layers: Sequence["Layer"]) -> None:
             layer.weights,
             layer.activations,
             layer.accumulator,
+            layer.safe_bits if narrow else None,
+            layer.needed_bits,
+            layer.overflows if narrow else None,
             None if layer.sqnr_db is None else f"{layer.sqnr_db:.1f}",
             None if layer.saturated is None else f"{layer.saturated:.2%}",
         )
         for layer in layers
     ]
     say_table(header, rows, left=2)
-
-
-def _show_notes(notes: Sequence[str]) -> None:
-    for note in notes:
-        say(f"Note: {note}")
 
 
 def _show_inspection(result: "Inspection") -> None:
@@ -54,17 +86,15 @@ def _show_inspection(result: "Inspection") -> None:
     say(f"{result.parameters:,} parameters" + ("" if result.macs is None else f", {result.macs:,} MACs a sample"))
     if result.unsupported:
         say("Replace the unsupported nodes, or cut the model before them. docs/operators.md lists what is supported.")
-    _show_notes(result.notes)
+    say_notes(result.notes)
 
 
 def show_simulation(result: "Simulation") -> None:
     _show_layers(result.layers)
     say()
     say(", ".join(f"Input {name!r} is {format}" for name, format in result.inputs.items()) + ".")
-    if result.metric == "sqnr_db":
-        say(f"Signal-to-noise against the float model, on {result.samples:,} samples: {result.quantized:.1f} dB")
-    elif result.metric:
-        title, unit, drop_unit = _METRICS[result.metric]
+    if result.metric:
+        title, unit, drop_unit = METRICS[result.metric]
         say(f"{title} on {result.samples:,} samples")
         for name in ("float", "quantized"):
             if (score := getattr(result, name)) is not None:
@@ -72,7 +102,13 @@ def show_simulation(result: "Simulation") -> None:
         if result.drop is not None:
             interval = "  (95% interval {:.2f} to {:.2f})".format(*result.drop_interval) if result.drop_interval else ""
             say(f"  {'drop':9}  {result.drop:6.2f}{drop_unit}{interval}")
-    _show_notes(result.notes)
+    for worst in result.causes[:1]:
+        say(
+            f"The worst error is the {worst.blame} of the {worst.part} of {worst.layer!r} ({worst.sqnr_db:.1f} dB "
+            "alone). In the Plan:"
+        )
+        say(textwrap.indent(worst.remedy, "  "))
+    say_notes(result.notes)
 
 
 def _show_check(result: "Check") -> None:
@@ -100,22 +136,23 @@ def inspect(
 def simulate(
     model: Model,
     data: Data,
-    labels: Annotated[Path | None, typer.Option(help="Labels or targets, if apart from the data.", metavar="F")] = None,
+    labels: Labels = None,
     limit: Limit = None,
     backend: Annotated[str, typer.Option(help="fast or golden.", metavar="NAME")] = "fast",
     outputs: Annotated[Path | None, typer.Option(help="Write every sample's outputs here.", metavar="F.npz")] = None,
+    report: Report = None,
     **options: Any,
 ) -> "Simulation":
     """Report the accuracy that the circuit will have, beside the float model's."""
-    return bittrue.simulate(model, data, labels=labels, limit=limit, backend=backend, outputs=outputs, **options)
+    return bittrue.simulate(
+        model, data, labels=labels, limit=limit, backend=backend, outputs=outputs, report=report, **options
+    )
 
 
 @command(_show_inspection)
 def quantize(
     model: Model,
-    output: Annotated[
-        Path, typer.Option("--output", "-o", help="The Program. Its Plan goes beside it.", metavar="P.bt")
-    ],
+    output: ProgramOutput,
     **options: Any,
 ) -> "Inspection":
     """Save a model as a Program of integers, with a Plan that you can edit."""
@@ -134,3 +171,21 @@ def check(
 ) -> "Check":
     """Compare the fast engine with the golden model, on every value of every tensor."""
     return bittrue.check(model, data, limit=limit, backend=backend, **options)
+
+
+def _show_export(result: "Export") -> None:
+    say(f"Wrote {result.path}.")
+    say_notes(result.notes)
+
+
+@command(_show_export)
+def export(
+    model: Model,
+    to: Annotated[str, typer.Option(help="qonnx, qdq or vectors.", metavar="KIND")],
+    output: Annotated[Path, typer.Option("--output", "-o", help="A file, or a folder for vectors.", metavar="PATH")],
+    data: OptionalData = None,
+    limit: Annotated[int | None, typer.Option(help="Samples in the vectors. Default 4.", metavar="N")] = None,
+    **options: Any,
+) -> "Export":
+    """Write quantised ONNX, or constants and test vectors for your own RTL or firmware."""
+    return bittrue.export(model, to, output, data=data, limit=limit, **options)

@@ -9,12 +9,11 @@ from bittrue.graphs.files import PathLike, check_replaceable, replacing
 from bittrue.graphs.progress import notify
 from bittrue.hardware import VerilogResult, cosimulate, write_verilog
 from bittrue.hdl.cosim import CosimResult
-from bittrue.loading import read_data
 from bittrue.quantization import quantize, save
 from bittrue.simulation import Simulation, simulate
 
 _WIDTHS = (16, 8, 6, 4, 3)
-_BUILT_BITS, _MULTIPLIERS, _FRAMES = 8, 32, 2
+_BUILT_BITS, _MULTIPLIERS, _FRAMES = 8, 32, 3
 _SCALE = "1/255"
 
 
@@ -38,7 +37,7 @@ def run_demo(directory: PathLike = "bittrue-demo") -> Demo:
 
     def announce(*words: object) -> None:
         commands.append(shlex.join(["bittrue", *map(str, words)]))
-        notify(f"$ {commands[-1]}")
+        notify(f"Running {words[0]}" + (f" at {words[-1]} bits" if words[0] == "simulate" else ""))
 
     accuracy = {}
     for bits in _WIDTHS:
@@ -49,7 +48,7 @@ def run_demo(directory: PathLike = "bittrue-demo") -> Demo:
     announce("verilog", program_file, "--multipliers", _MULTIPLIERS, "-o", design)
     verilog = write_verilog(program, design, multipliers=_MULTIPLIERS)
     announce("cosim", design, "--data", test, "--frames", _FRAMES)
-    cosim = cosimulate(design, read_data(test, program, _FRAMES), frames=_FRAMES)
+    cosim = cosimulate(design, test, frames=_FRAMES)
     return Demo(accuracy, _BUILT_BITS, verilog, cosim, commands)
 
 

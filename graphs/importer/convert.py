@@ -68,7 +68,7 @@ class Converter:
             g.node.CopyFrom(node)
             try:
                 self._import(reads)
-            except (Refusal, ValueError, IndexError, TypeError, ZeroDivisionError) as error:
+            except (Refusal, ValueError, LookupError, TypeError, ZeroDivisionError) as error:
                 # NumPy's and Python's complaints are about the node too: shapes that do not fit, missing inputs.
                 reason = str(error) if isinstance(error, Refusal) else f"it is malformed ({error})"
                 if g.batch > 1 and (error.__cause__ or not isinstance(error, Refusal)):
@@ -146,8 +146,13 @@ class Converter:
         if entry and entry.moves and g.node.op_type != "Cast":
             results = [replace(result, dtype=first.dtype) for result in results]
             if first.codes is not None:
-                moved = zip(results, follow(g, first.codes, arrays[1:], limit), strict=True)
-                return [replace(result, codes=codes, format=first.format) for result, codes in moved]
+                codes, moved = (
+                    first.codes.ravel(),
+                    follow(g, np.arange(first.codes.size).reshape(first.shape), arrays[1:], limit),
+                )
+                return [
+                    replace(r, codes=codes[index], format=first.format) for r, index in zip(results, moved, strict=True)
+                ]
         elif g.node.op_type in ("Cast", "Div", "Mul", "Neg"):
             for coded in constants[: 2 if g.node.op_type == "Mul" else 1]:
                 if coded and coded.codes is not None and coded.shape == results[0].shape:

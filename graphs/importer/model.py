@@ -150,6 +150,18 @@ class Model:
             raise InputError(
                 f"{self.name} is cut short or is not an ONNX model: it lacks outputs or an opset. Export it again."
             )
+        names = [value.name for value in (*graph.input, *graph.output)] + [tensor.name for tensor in graph.initializer]
+        for node in graph.node:
+            names += [
+                node.name,
+                node.op_type,
+                node.domain,
+                *node.input,
+                *node.output,
+                *(a.name for a in node.attribute),
+            ]
+        if not all(isinstance(name, str) for name in [*names, *(entry.domain for entry in self.proto.opset_import)]):
+            raise InputError(f"{self.name} is damaged: it has a name that is not text. Export or copy it again.")
         if not OLDEST_OPSET <= opset <= onnx.defs.onnx_opset_version():
             raise InputError(
                 f"{self.name} has opset {opset}, and {OLDEST_OPSET} to {onnx.defs.onnx_opset_version()} are supported. "

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from onnx import TensorProto
 
-from bittrue.graphs.formats import Grid, Rounding
+from bittrue.graphs.formats import Grid
 from bittrue.graphs.importer.builder import Builder
 from bittrue.graphs.importer.runtime import run_node
 from bittrue.graphs.importer.table import Refusal, operator
@@ -24,6 +24,7 @@ from bittrue.graphs.importer.values import (
     type_name,
 )
 from bittrue.graphs.ops import MAX_TENSOR_SIZE, Array
+from bittrue.graphs.rounding import Rounding
 
 _EXACT = 2**24  # float32, the one type that every operator takes, holds whole numbers up to here
 

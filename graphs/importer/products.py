@@ -27,7 +27,9 @@ def _multiply(
     values = np.ascontiguousarray(arrange(constant(weights, "weights")), np.float32)
     if not isinstance(weights, Constant) or weights.codes is None:
         return g.add(Conv(values, window, groups), [tensor], offset=bias)
-    codes = np.ascontiguousarray(arrange(weights.codes), np.float32)
+    codes = np.ascontiguousarray(
+        arrange(weights.codes), np.float32 if np.abs(weights.codes).max() <= 2**24 else np.float64
+    )
     rows, largest = np.arange(len(codes)), np.abs(codes).reshape(len(codes), -1).argmax(axis=1)
     code, value = (array.reshape(len(codes), -1)[rows, largest].astype(np.float64) for array in (codes, values))
     scales = np.divide(value, code, out=np.zeros(len(codes)), where=code != 0)

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from onnx import TensorProto
 
-from bittrue.graphs.formats import MAX_BITS, Fixed, Grid, Rounding
+from bittrue.graphs.formats import MAX_BITS, Fixed, Format, Grid, Minifloat, Scaled, Signs
 from bittrue.graphs.importer.builder import Builder
 from bittrue.graphs.importer.products import conv, matmul
 from bittrue.graphs.importer.table import QONNX_DOMAINS, Refusal, operator
@@ -21,6 +21,8 @@ from bittrue.graphs.importer.values import (
     type_name,
 )
 from bittrue.graphs.ops import Array
+from bittrue.graphs.rounding import Rounding
+from bittrue.graphs.whole import narrowest
 
 _QONNX_ROUNDINGS = {
     "ROUND": Rounding.EVEN,
@@ -60,12 +62,12 @@ def _along(values: Array, x: Value, axis: int, block_size: int = 0) -> Array:
     return values.reshape(-1, *[1] * (len(x.shape) - 1 - axis))
 
 
-def _coded(codes: Array, scales: Any, low: Any, high: Any) -> Constant:
+def _coded(codes: Array, scales: Any, low: Any, high: Any, format: Format | None = None) -> Constant:
     """A quantised constant whose codes, less their zero point, can be from `low` to `high`."""
     if (codes != np.rint(codes)).any():
         raise Refusal("its zero point is not a whole number", "zeropt")
-    format = Fixed.holding(int(np.min(low)), int(np.max(high)))
-    return Constant(np.asarray(codes * scales, np.float32), codes=codes.astype(np.int64), format=format)
+    format = format or Fixed.holding(int(np.min(low)), int(np.max(high)))
+    return Constant(np.asarray(codes * scales, np.float32), codes=narrowest(np.asarray(codes)), format=format)
 
 
 @operator("QuantizeLinear", folds=False, moves=True)
@@ -98,7 +100,8 @@ def quantize_linear(
         )
     x = g.decoded(x)
     if uniform:
-        real = g.scaled(x, grid=Grid(float(scale), codes.low - int(zero), codes.high - int(zero)))
+        format = Scaled(codes.bits, codes.signed, zero=int(zero))
+        real = g.scaled(x, grid=Grid(float(scale), format.low, format.high, format=format))
         return replace(real, dtype=dtype, coding=(float(scale), int(zero)))
     # The zero point is added after rounding, which matters in ties.
     rounded_codes = g.scaled(x, 1 / scale, grid=Grid(1.0, codes.low - int(zero.max()), codes.high - int(zero.min())))
@@ -212,8 +215,10 @@ def _limits(bits: int, signed: int, narrow: int) -> tuple[int, int]:
 def _round(g: Builder, x: Value, scale: Array, zero: Array, codes: Grid, out_scale: Array, out_zero: Array) -> Value:
     """QONNX's pattern: `(codes(x / scale + zero) - out_zero) * out_scale`. The zero point goes in before rounding."""
     if isinstance(x, Constant):
-        rounded = codes.codes(np.asarray(x.value / scale.astype(np.float32) + zero.astype(np.float32), np.float64))
-        return _coded(rounded - out_zero, out_scale, codes.low - out_zero, codes.high - out_zero)
+        rounded = codes.steps(np.asarray(x.value / scale.astype(np.float32) + zero.astype(np.float32), np.float64))
+        return _coded(
+            rounded - out_zero, out_scale, float(codes.low) - out_zero, float(codes.high) - out_zero, codes.format
+        )
     step = float(out_scale.max())
     y = g.scaled(x, step / scale, zero * step, grid=replace(codes, scale=step))
     return g.scaled(y, out_scale / step, -out_zero * out_scale) if out_zero.any() or (out_scale != step).any() else y
@@ -222,7 +227,9 @@ def _round(g: Builder, x: Value, scale: Array, zero: Array, codes: Grid, out_sca
 def _bipolar(g: Builder, x: Value, threshold: Any, scale: Array, zero: Any = 0) -> Value:
     """`(±1 - zero) * scale`, with +1 from the threshold upward."""
     if isinstance(x, Constant):
-        return _coded(np.where(x.value >= threshold, 1, -1) - zero, scale, -1 - zero, 1 - zero)
+        return _coded(
+            np.where(x.value >= threshold, 1, -1) - zero, scale, -1 - zero, 1 - zero, None if np.any(zero) else Signs()
+        )
     below = g.scaled(x, offset=-threshold, grid=Grid(1.0, -1, 0, Rounding.FLOOR))
     step = float(scale.max())
     signs = g.scaled(below, 2 * step, step, grid=Grid(step, -1, 1))
@@ -300,7 +307,7 @@ def float_quant(
     has_nan: int = 0,
     has_subnormal: int = 1,
 ) -> Value:
-    """QONNX. Saturating formats whose largest value is under 2³¹ of their smallest step, such as FP4, FP6 and E4M3."""
+    """QONNX. Saturating formats, up to float32's widths."""
     if not saturation:
         raise Refusal("overflow to infinity or NaN is not supported", "saturation")
     exponent, mantissa = (
@@ -308,10 +315,11 @@ def float_quant(
         _whole(mantissa_bitwidth, "mantissa_bitwidth", 0, 23),
     )
     bias = _whole(exponent_bias, "exponent_bias", -256, 256)
-    step = 2.0 ** (1 - bias - mantissa)
-    largest = min(scalar(max_val, "max_val"), (2 - 2.0**-mantissa) * 2.0 ** (2**exponent - 1 - bias)) / step
-    if not (largest.is_integer() and 0 < largest <= _UNBOUNDED.high):
-        raise Refusal(f"its largest value is {largest:g} steps, and must be a whole number under 2**31", "max_val")
-    codes = Grid(1.0, -int(largest), int(largest), _rounding(rounding_mode), mantissa + 1)
+    step, format = 2.0 ** (1 - bias - mantissa), Minifloat(exponent, mantissa)
+    largest = min(scalar(max_val, "max_val") / step, float(format.high))
+    if largest <= 0 or format.round(np.array(largest)) != largest:
+        raise Refusal("its largest value is not one that the format has", "max_val")
+    usual = Minifloat.usual(exponent, mantissa)
+    codes = Grid(1.0, -int(largest), int(largest), _rounding(rounding_mode), usual if largest <= usual.high else format)
     steps = _scales(scale, "scale") * step
     return _round(g, x, steps, np.zeros(()), codes, steps, np.zeros(()))

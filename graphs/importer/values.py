@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 from onnx import TensorProto
 
-from bittrue.graphs.formats import Fixed
+from bittrue.graphs.formats import Fixed, Format
 from bittrue.graphs.importer.table import Refusal
 from bittrue.graphs.ops import Array
 from bittrue.graphs.ports import Softmax
@@ -28,7 +28,7 @@ class Constant:
     value: Array
     dtype: int = TensorProto.FLOAT
     codes: Array | None = None
-    format: Fixed | None = None
+    format: Format | None = None
 
     @property
     def shape(self) -> tuple[int, ...]:

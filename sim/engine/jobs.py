@@ -5,9 +5,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from bittrue.graphs.formats import Rounding
 from bittrue.graphs.ops import Array, Conv, Lookup, Move, Pool, Product, Sum, Window
 from bittrue.graphs.program import Step
+from bittrue.graphs.rounding import Rounding
 from bittrue.sim.engine import machine
 from bittrue.sim.engine.memory import Buffer
 from bittrue.sim.engine.tiles import SIGN_BIT
@@ -95,7 +95,7 @@ def tile_jobs(step: Step, inputs: Sequence[Buffer], output: Buffer, isa: Instruc
     )
     # The last tile repeats its last pixel.
     table = np.pad(np.reshape(offsets, (3, -1)), [(0, 0), (0, -offsets[0].size % isa.pixels)], "edge")
-    low, high = _limits(step)
+    low, high = step.rounded_range
     yield job | {
         "count": origins.size,
         "table": table.reshape(3, -1, isa.pixels).transpose(1, 0, 2).astype(np.int32),
@@ -108,7 +108,7 @@ def tile_jobs(step: Step, inputs: Sequence[Buffer], output: Buffer, isa: Instruc
         "high": high,
         "base": output.coding.base,
         "planes": output.coding.planes,
-        "precision": step.requantizer.precision or 0,
+        "precision": step.format.precision or 0,
     }
 
 
@@ -237,15 +237,11 @@ def _byte_passes(whole: _Pass) -> Iterator[_Pass]:
         rest, shift = (rest.astype(np.promote_types(rest.dtype, np.int16)) >> 8) + (byte < 0), shift + 8
 
 
-def _limits(step: Step) -> tuple[int, int]:
-    return max(step.requantizer.low, step.output.low), min(step.requantizer.high, step.output.high)
-
-
 def _fits_32_bits(step: Step) -> bool:
     """Then anything on the way may wrap around: the value that is rounded is still right."""
     (least, greatest), r = step.scaled_range, step.requantizer
     top = max(int(greatest.max(initial=0)) + (1 << int(r.shift.max())), step.output.high)
-    return r.precision is None and least.min() >= -SIGN_BIT and top < SIGN_BIT
+    return not step.format.precision and least.min() >= -SIGN_BIT and top < SIGN_BIT
 
 
 def _constants(step: Step, correction: Array | int, narrow: bool, lanes: int) -> tuple[Array, Array]:
@@ -259,7 +255,9 @@ def _constants(step: Step, correction: Array | int, narrow: bool, lanes: int) ->
         _, firsts, inverse = np.unique(as_bytes, return_index=True, return_inverse=True)
         scaling, kinds = scaling[firsts], inverse.reshape(kinds.shape)
     shift = r.shift.ravel()
-    rounding = _rounding_constants(r.rounding, np.full_like(shift, 62) if r.precision else shift, 31 if narrow else 63)
+    rounding = _rounding_constants(
+        r.rounding, np.full_like(shift, 62) if step.format.precision else shift, 31 if narrow else 63
+    )
     rows = np.zeros((4 + 2 * len(scaling), channels + -channels % lanes + lanes), np.int64)
     rows[:4, :channels] = np.broadcast_arrays(shift, *rounding)
     rows[4:, :channels] = scaling.reshape(2 * len(scaling), -1)
@@ -275,13 +273,6 @@ def _rounding_constants(rounding: Rounding, shift: Array, sign: int) -> tuple[Ar
     under_half, half, nothing = whole >> 1, whole - (whole >> 1), 0 * shift
     if rounding is Rounding.EVEN:
         return under_half, shift, shift.clip(max=1)
-    positive, negative = {
-        Rounding.AWAY: (half, under_half),
-        Rounding.UP: (half, half),
-        Rounding.INWARD: (under_half, half),
-        Rounding.FLOOR: (nothing, nothing),
-        Rounding.CEIL: (whole, whole),
-        Rounding.ZERO: (nothing, whole),
-        Rounding.OUTWARD: (whole, nothing),
-    }[rounding]
+    down, up = (under_half, half) if rounding.is_nearest else (nothing, whole)
+    positive, negative = up if rounding.outward[0] else down, down if rounding.outward[1] else up
     return positive, nothing + sign, negative - positive

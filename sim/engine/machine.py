@@ -151,9 +151,7 @@ def _compute(isa: str, lanes: int, pixels: int, job: Any, arena: int, samples: i
 def compile_machine(isa: str) -> Callable[[Array, int, Array, int, int], int]:
     """`run(jobs, arena address, addresses of the input and output arrays, samples, samples in a block)`."""
     lanes, pixels = INSTRUCTION_SETS[isa].lanes, INSTRUCTION_SETS[isa].pixels
-    # numba's cache notices changes to this file and to the closure, but not to the files that emit the kernels.
-    sources = b"".join(Path(__file__).with_name(name).read_bytes() for name in ("tiles.py", "vectors.py"))
-    stamp = zlib.crc32(sources)
+    stamp = source_stamp()
 
     def run(jobs: Array, arena: int, arrays: Array, samples: int, block: int) -> int:
         for first in range(0, samples, block):
@@ -164,8 +162,18 @@ def compile_machine(isa: str) -> Callable[[Array, int, Array, int, int], int]:
                     _compute(isa, lanes, pixels, job, arena, min(block, samples - first))
         return stamp
 
-    run.__qualname__ = f"run_{isa}"
-    signature = numba.int64(numba.from_dtype(JOB)[::1], numba.int64, numba.int64[::1], numba.int64, numba.int64)
+    return compile_cached(run, isa, numba.from_dtype(JOB)[::1], numba.int64, numba.int64[::1], numba.int64, numba.int64)
+
+
+def source_stamp() -> int:
+    """numba's cache notices changes to a function's own file and closure, but not to the files of its kernels."""
+    names = ("real_tiles.py", "tiles.py", "vectors.py")
+    return zlib.crc32(b"".join(Path(__file__).with_name(name).read_bytes() for name in names))
+
+
+def compile_cached(function: Callable[..., int], isa: str, *arguments: Any) -> Callable[..., int]:
+    """Compile now, or load from disk."""
+    function.__qualname__ = f"{function.__name__}_{isa}"
     with progress("Preparing the kernels"):
-        compiled: Callable[[Array, int, Array, int, int], int] = numba.njit(signature, nogil=True, cache=True)(run)
+        compiled: Callable[..., int] = numba.njit(numba.int64(*arguments), nogil=True, cache=True)(function)
     return compiled

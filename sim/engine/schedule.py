@@ -7,9 +7,10 @@ from typing import NamedTuple
 import numpy as np
 
 from bittrue.graphs.errors import InputError
-from bittrue.graphs.formats import Fixed
-from bittrue.graphs.ops import Array, Conv, Move, Pool, Shape, Sum
+from bittrue.graphs.formats import MAX_BITS, Minifloat, Scaled
+from bittrue.graphs.ops import Array, Conv, Lookup, Move, Pool, Shape, Sum
 from bittrue.graphs.program import Program, Requantizer, Step, Tensor
+from bittrue.graphs.rounding import Rounding
 from bittrue.sim.engine import machine
 from bittrue.sim.engine.jobs import Job, copy_jobs, tile_jobs, transfer_jobs
 from bittrue.sim.engine.memory import Buffer, Coding, aligned, allocate
@@ -84,24 +85,43 @@ def _buffer(tensor: Tensor) -> Buffer:
     return Buffer(tensor.shape, Coding.holding(tensor.low, tensor.high))
 
 
+def _integers(low: int) -> Scaled:
+    return Scaled(MAX_BITS, signed=False, zero=-low)
+
+
+def fits_bytes(step: Step) -> bool:
+    """Whether the byte kernels can do a step."""
+    if not (step.fits_words and step.is_exact) or step.output.is_wide:
+        return False
+    if step.only_picks:
+        return True
+    span = max(x.high for x in step.inputs) - min(x.low for x in step.inputs)
+    flushes = isinstance(step.format, Minifloat) and not step.format.subnormals
+    by_ordinal = isinstance(step.op, Lookup) and step.inputs[0].format.precision
+    return not (
+        span >= 2**32 or flushes or by_ordinal or step.format.wrap or step.requantizer.rounding is Rounding.STOCHASTIC
+    )
+
+
 def _tasks(step: Step, inputs: list[Buffer], output: Buffer) -> Iterator[_Task]:
     """A Move only copies bytes. So any change of coding is made before it, and any requantising after it."""
     if not isinstance(step.op, Move):
         yield _Task(step, inputs, output)
         return
     low, high = min(x.low for x in step.inputs), max(x.high for x in step.inputs)
-    coding, r = Coding.holding(low, high), step.requantizer
+    coding = Coding.holding(low, high)
     copy = Sum(np.ones((1, 1), np.int64))
     for position, x in enumerate(step.inputs):
         if inputs[position].coding != coding:
             recoded = Buffer(x.shape, coding)
-            yield _Task(Step(x.name, copy, (x,), Requantizer(x.low, x.high), x.format), [inputs[position]], recoded)
+            yield _Task(
+                Step(x.name, copy, (x,), Requantizer(x.low, x.high), _integers(x.low)), [inputs[position]], recoded
+            )
             inputs[position] = recoded
-    changes = step.bias.any() or r.offset.any() or r.shift.any() or (r.multiplier != 1).any() or r.precision
-    if not changes and r.low <= low and high <= r.high:
+    if step.only_picks:
         yield _Task(step, inputs, output)
         return
-    moved = Tensor(step.name, step.shape, Fixed.holding(low, high), 1.0, low, high)
+    moved = Tensor(step.name, step.shape, _integers(low), 1.0, low, high)
     yield _Task(step, inputs, between := _buffer(moved))
     yield _Task(replace(step, op=copy, inputs=(moved,)), [between], output)
 

@@ -1,28 +1,32 @@
 """The fast engine's public face."""
 
+import itertools
 import math
 import os
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 
 from bittrue.graphs.errors import InputError
 from bittrue.graphs.ops import Array
 from bittrue.graphs.ports import Port
-from bittrue.graphs.program import Input, Program, Step
-from bittrue.graphs.samples import Samples, by_input
-from bittrue.sim.engine.machine import compile_machine
-from bittrue.sim.engine.memory import aligned
-from bittrue.sim.engine.schedule import Schedule
-from bittrue.sim.engine.vectors import INSTRUCTION_SETS, available_instruction_sets
+from bittrue.graphs.program import Input, Program, Step, Tensor
+from bittrue.graphs.samples import Samples, by_input, frame_numbers
+from bittrue.sim.engine.byte_steps import ByteSteps
+from bittrue.sim.engine.real_steps import RealStep
+from bittrue.sim.engine.reals import Convolver, SumRecord
+from bittrue.sim.engine.schedule import fits_bytes
+from bittrue.sim.engine.vectors import choose_instruction_set
 
 MAX_THREADS = 1024
 
 _SHARE_WORK = 2**31  # in MACs, a few milliseconds: enough to hide Python, short enough to balance and to interrupt
 _LEAST_WORK = 2**26  # less is not worth waking a thread for
 _MACS_PER_VALUE = 64
+_REAL_VALUES = 2**17  # of one tensor at a time, so that float64 steps work in cache
 
 
 def count_threads(threads: int | None) -> int:
@@ -35,77 +39,129 @@ def count_threads(threads: int | None) -> int:
 
 
 class Simulator:
-    """Runs a Program bit for bit. Results do not depend on `threads`, on the batch or on `instruction_set`."""
+    """Runs a Program bit for bit. Results do not depend on `threads`, on the batch or on `instruction_set`.
+
+    `frames` numbers the samples for stochastic rounding: the first one's number, or each one's.
+    """
 
     def __init__(self, program: Program, threads: int | None = None, instruction_set: str | None = None) -> None:
-        available = available_instruction_sets()
-        if instruction_set not in (None, *available):
-            raise InputError(f"This CPU has no {instruction_set!r} kernels. Choose from {available}.")
         self.program = program
         self.threads = count_threads(threads)
-        self.instruction_set = instruction_set or available[0]
-        self._machine = compile_machine(self.instruction_set)
-        self._schedules: dict[tuple[str, ...], tuple[Schedule, list[Array]]] = {}
-        self._work = program.macs + _MACS_PER_VALUE * sum(tensor.size for tensor in program.tensors.values())
-
-    def run(self, samples: Samples) -> dict[str, Array]:
-        """The model's outputs by name, as real values in its own layout, from raw samples."""
-        return self.program.decode(self.codes(samples, *(port.tensor for port in self.program.outputs)))
-
-    def trace(self, samples: Samples) -> dict[str, Array]:
-        """Every tensor's codes by name, each (samples, height, width, channels)."""
-        return self.codes(samples, *self.program.tensors)
-
-    def codes(self, samples: Samples, *tensors: str) -> dict[str, Array]:
-        """The codes of the named tensors, in the narrowest signed type that holds them."""
-        arrays = by_input(samples, [source.port for source in self.program.inputs])
-        count = len(next(iter(arrays.values())))
-        if tensors not in self._schedules:
-            self._schedules[tensors] = Schedule(self.program, tensors, INSTRUCTION_SETS[self.instruction_set]), []
-        schedule, arenas = self._schedules[tensors]
-        results = {
-            name: np.empty((count, *buffer.shape), np.min_scalar_type(-(256**buffer.coding.planes)))
-            for name, buffer in schedule.outputs.items()
+        self.instruction_set = choose_instruction_set(instruction_set)
+        self.records: dict[str, SumRecord] | None = None
+        """Set this to a dictionary to have it gather, by step, what each accumulator that is not exact meets."""
+        self._reals = {
+            step.name: RealStep(step, self.instruction_set) for step in program.steps if not fits_bytes(step)
         }
-        share = min(_SHARE_WORK // self._work, max(math.ceil(count / self.threads), _LEAST_WORK // self._work))
-        share = max(share - share % schedule.block if share > schedule.block else share, 1)
-        if count >= schedule.block * self.threads:
-            share = max(share, schedule.block)
-        shares = [slice(start, min(start + share, count)) for start in range(0, count, share)]
+        self._stages: dict[tuple[str, ...], list[tuple[ByteSteps | RealStep, list[str]]]] = {}
+        self._work = program.macs + _MACS_PER_VALUE * sum(tensor.size for tensor in program.tensors.values())
+        self._all_bytes = not self._reals and not any(source.tensor.is_wide for source in program.inputs)
 
-        def work(part: slice) -> None:
-            try:
-                arena = arenas.pop()
-            except IndexError:
-                arena = aligned(np.zeros(schedule.arena_bytes, np.uint8))
-            self._run_share(schedule, arena, arrays, results, part)
-            arenas.append(arena)
+    def run(self, samples: Samples, frames: int | Array = 0) -> dict[str, Array]:
+        """The model's outputs by name, as real values in its own layout, from raw samples."""
+        return self.program.decode(self.values(samples, [port.tensor for port in self.program.outputs], frames))
 
+    def trace(self, samples: Samples, frames: int | Array = 0) -> dict[str, Array]:
+        """Every tensor by name, in whole steps, each (samples, height, width, channels)."""
+        return self.values(samples, list(self.program.tensors), frames)
+
+    def values(self, samples: Samples, tensors: Sequence[str], frames: int | Array = 0) -> dict[str, Array]:
+        """The named tensors in whole steps: as narrow signed integers, or as float64 if they are wide."""
+        arrays = by_input(samples, [source.port for source in self.program.inputs])
+        numbers, wanted = frame_numbers(frames, len(next(iter(arrays.values())))), tuple(tensors)
+        if wanted not in self._stages:
+            self._stages[wanted] = self._plan(wanted)
+        results = {
+            name: np.empty((len(numbers), *x.shape), _dtype(x)) for name in wanted for x in [self.program.tensors[name]]
+        }
+        share = self._share(len(numbers), self._stages[wanted][0][0] if self._all_bytes else None)
+        shares = [slice(start, start + share) for start in range(0, len(numbers), share)]
+        work = partial(self._run_share, self._stages[wanted], arrays, numbers, results)
         if min(self.threads, len(shares)) > 1:
             with ThreadPoolExecutor(self.threads) as pool:
-                list(pool.map(work, shares))
+                gathered = list(pool.map(work, shares))
         else:
-            list(map(work, shares))
+            gathered = list(map(work, shares))
+        for name, record in (item for records in gathered for item in records.items()):
+            assert self.records is not None
+            self.records.setdefault(name, SumRecord()).add(record.overflows, record.low, record.high)
         return results
 
+    def _plan(self, wanted: tuple[str, ...]) -> list[tuple[ByteSteps | RealStep, list[str]]]:
+        """Runs of byte steps and single float64 ones, each with the tensors that nothing needs after it."""
+        program, isa = self.program, self.instruction_set
+        if self._all_bytes:
+            return [(ByteSteps(program, wanted, isa), [])]
+        runs = [
+            list(run)
+            for _, run in itertools.groupby(program.steps, lambda s: s.name if s.name in self._reals else None)
+        ]
+        needed, stages = set(wanted), []
+        for run in reversed(runs):
+            part = _part(run)
+            stage = self._reals.get(run[0].name) or ByteSteps(
+                part, [step.name for step in run if step.name in needed], isa
+            )
+            read = [source.tensor.name for source in part.inputs]
+            stages.append((stage, [name for name in read if name not in needed]))
+            needed.update(read)
+        return stages[::-1]
+
+    def _share(self, count: int, whole: ByteSteps | RealStep | None) -> int:
+        """How many samples a thread takes at a time."""
+        even = math.ceil(count / self.threads)
+        if not isinstance(whole, ByteSteps):
+            return max(min(_REAL_VALUES // max(x.size for x in self.program.tensors.values()), even, 256), 1)
+        block, share = whole.schedule.block, min(_SHARE_WORK // self._work, max(even, _LEAST_WORK // self._work))
+        return max(share - share % block if share > block else share, block if even >= block else 1)
+
     def _run_share(
-        self, schedule: Schedule, arena: Array, samples: Mapping[str, Array], results: Mapping[str, Array], part: slice
-    ) -> None:
-        count = part.stop - part.start
-        inputs = []
-        for source, buffer in zip(self.program.inputs, schedule.inputs, strict=True):
-            stored = np.ascontiguousarray(source.encode(samples[source.port.name][part]), buffer.coding.dtype)
-            inputs.append(stored + stored.dtype.type(-buffer.coding.base) if buffer.coding.base else stored)
-        outputs = [np.zeros((count, *buffer.shape), buffer.coding.dtype) for buffer in schedule.outputs.values()]
-        addresses = np.array([array.ctypes.data for array in inputs + outputs], np.int64)
-        self._machine(schedule.jobs, arena.ctypes.data, addresses, count, schedule.block)
-        for stored, (name, buffer) in zip(outputs, schedule.outputs.items(), strict=True):
-            np.add(stored, buffer.coding.base, out=results[name][part], dtype=results[name].dtype)
+        self,
+        stages: list[tuple[ByteSteps | RealStep, list[str]]],
+        samples: Mapping[str, Array],
+        frames: Array,
+        results: Mapping[str, Array],
+        part: slice,
+    ) -> dict[str, SumRecord]:
+        values, records = {}, {}
+        for source in self.program.inputs:
+            encoded = source.encode(samples[source.port.name][part])
+            values[source.tensor.name] = encoded if self._all_bytes else source.port.store(encoded)
+        for stage, spent in stages:
+            if isinstance(stage, ByteSteps):
+                values |= stage(values)
+            else:
+                name = stage.step.name
+                if self.records is not None and not stage.step.is_exact:
+                    records[name] = SumRecord()
+                values[name] = stage([values[x.name] for x in stage.step.inputs], frames[part], records.get(name))
+            for name in spent:
+                del values[name]
+        for name, result in results.items():
+            result[part] = values[name]
+        return records
 
 
-def run_step(step: Step, codes: Mapping[str, Array], threads: int | None = None) -> Array:
-    """One step's output codes, from `codes` by tensor name."""
-    tensors = {x.name: replace(x, scale=1.0) for x in step.inputs}
-    inputs = tuple(Input(Port(x.name, x.name, x.shape), x) for x in tensors.values())
-    alone = Program(inputs, (replace(step, inputs=tuple(tensors[x.name] for x in step.inputs)),), ())
-    return Simulator(alone, threads).codes(codes, step.name)[step.name]
+def _dtype(tensor: Tensor) -> np.dtype:
+    return np.dtype(np.float64) if tensor.is_wide else np.min_scalar_type(min(tensor.low, -tensor.high - 1, -129))
+
+
+def _part(steps: Sequence[Step]) -> Program:
+    """Some steps as a Program of their own, whose inputs are whole steps in storage order."""
+    made = {step.name for step in steps}
+    outside = {x.name: x for step in steps for x in step.inputs if x.name not in made}
+    return Program(tuple(Input(Port(x.name, x.name, x.shape), x) for x in outside.values()), tuple(steps), ())
+
+
+def run_step(step: Step, values: Mapping[str, Array], threads: int | None = None, frames: int | Array = 0) -> Array:
+    """One step's output, from `values` by tensor name."""
+    unscaled = replace(step, inputs=tuple(replace(x, scale=1.0) for x in step.inputs))
+    return Simulator(_part([unscaled]), threads).values(values, [step.name], frames)[step.name]
+
+
+def record_exact_sums(step: Step, x: Array) -> SumRecord:
+    """How far a Conv step's partial sums go on the inputs `x`, in the order of the contract."""
+    record, convolve = SumRecord(), Convolver(choose_instruction_set(None), step, in_steps=True)
+    for part in np.array_split(x, min(x.size // _REAL_VALUES + 1, len(x))):
+        convolve(part, record)
+    return record

@@ -17,7 +17,7 @@ from bittrue.sim.engine.vectors import I8, I32, I64, INSTRUCTION_SETS, Instructi
 SIGN_BIT = 2**31
 
 
-def _kernel(emit: Callable[..., None]) -> Any:
+def kernel(emit: Callable[..., None]) -> Any:
     """Make `emit(isa, *values)` callable from numba as `kernel(isa_name, (integers...))`."""
     count = len(inspect.signature(emit).parameters) - 1
 
@@ -72,10 +72,10 @@ def _dot(vectors: int) -> Callable[..., None]:
     return dot
 
 
-dot_one, dot_two = _kernel(_dot(1)), _kernel(_dot(2))
+dot_one, dot_two = kernel(_dot(1)), kernel(_dot(2))
 
 
-@_kernel
+@kernel
 def lanewise(isa: InstructionSet, sums: Value, x: Value, pixels: Value, taps: Value, count: Value, w: Value) -> None:
     """Each tap is one byte for each channel, times that channel's own 32-bit weight."""
 
@@ -87,7 +87,7 @@ def lanewise(isa: InstructionSet, sums: Value, x: Value, pixels: Value, taps: Va
     _accumulate(isa, sums, x, pixels, taps, count, [0], update)
 
 
-@_kernel
+@kernel
 def maximum(
     isa: InstructionSet, sums: Value, x: Value, pixels: Value, taps: Value, count: Value, planes: Value, stride: Value
 ) -> None:
@@ -106,7 +106,7 @@ def maximum(
     _accumulate(isa, sums, x, pixels, taps, count, [-SIGN_BIT], update)
 
 
-@_kernel
+@kernel
 def widen(isa: InstructionSet, totals: Value, sums: Value, vectors: Value, shift: Value, keep: Value) -> None:
     """64-bit `totals = (totals & keep) + (sums << shift)`."""
     with (vectors * isa.pixels).times() as place:
@@ -170,9 +170,9 @@ def _round_to_precision(value: Value, shift: Value, half: Value, probe: Value, m
     return (kept + ((rest + half + ((context >> probe) & mask)) >> 62)) << (dropped - shift)
 
 
-requantize_32 = _kernel(_requantize(I32, minifloat=False))
-requantize_64 = _kernel(_requantize(I64, minifloat=False))
-requantize_minifloat = _kernel(_requantize(I64, minifloat=True))
+requantize_32 = kernel(_requantize(I32, minifloat=False))
+requantize_64 = kernel(_requantize(I64, minifloat=False))
+requantize_minifloat = kernel(_requantize(I64, minifloat=True))
 
 
 def _at(context: Any, address: Any, kind: Any) -> Any:
@@ -186,6 +186,6 @@ def _at(context: Any, address: Any, kind: Any) -> Any:
 at: Any = intrinsic(_at)
 
 
-@_kernel
+@kernel
 def copy_bytes(isa: InstructionSet, to: Value, source: Value, count: Value) -> None:
     numba.core.cgutils.raw_memcpy(to.builder, to.pointer(I8).ir, source.pointer(I8).ir, count.ir, 1)

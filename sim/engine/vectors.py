@@ -9,6 +9,8 @@ from llvmlite import ir
 from numba.core import cgutils
 from numba.core.registry import cpu_target
 
+from bittrue.graphs.errors import InputError
+
 I8, I16, I32, I64 = (ir.IntType(bits) for bits in (8, 16, 32, 64))
 
 
@@ -25,8 +27,8 @@ class Value:
     def _new(self, value: Any) -> "Value":
         return Value(self.builder, value)
 
-    def _like(self, other: "Value | int") -> Any:
-        if isinstance(other, int):
+    def _like(self, other: "Value | float") -> Any:
+        if not isinstance(other, Value):
             return self.ir.type([other] * self.lanes if self.lanes else other)
         return other.to(self.ir.type.element).spread(self.lanes).ir if self.lanes > other.lanes else other.ir
 
@@ -52,7 +54,7 @@ class Value:
         return self._new(self.builder.icmp_signed("<", self.ir, self._like(other)))
 
     def choose(self, yes: "Value", no: "Value | int") -> "Value":
-        return self._new(self.builder.select(self.ir, yes.ir, yes._like(no)))
+        return yes._new(self.builder.select(self.ir, yes.ir, yes._like(no)))
 
     def min(self, other: "Value | int") -> "Value":
         return (self < other).choose(self, other)
@@ -114,15 +116,15 @@ class Variable:
     """A value that changes within a loop. LLVM keeps it in a register."""
 
     def __init__(self, initial: Value) -> None:
-        self._builder, self._slot = initial.builder, cgutils.alloca_once_value(initial.builder, initial.ir)
+        self._initial, self._slot = initial, cgutils.alloca_once_value(initial.builder, initial.ir)
 
     @property
     def value(self) -> Value:
-        return Value(self._builder, self._builder.load(self._slot))
+        return self._initial._new(self._initial.builder.load(self._slot))
 
     @value.setter
     def value(self, new: Value) -> None:
-        self._builder.store(new.ir, self._slot)
+        new.builder.store(new.ir, self._slot)
 
 
 def _dot_vnni(sums: Value, x: Value, w: Value) -> Value:
@@ -177,3 +179,10 @@ def available_instruction_sets() -> list[str]:
     """Those of the CPU that numba compiles for, fastest first."""
     features = cpu_target.target_context.codegen().magic_tuple()[2].split(",")
     return [name for name, entry in INSTRUCTION_SETS.items() if all(f"+{f}" in features for f in entry.features)]
+
+
+def choose_instruction_set(name: str | None) -> str:
+    available = available_instruction_sets()
+    if name not in (None, *available):
+        raise InputError(f"This CPU has no {name!r} kernels. Choose from {available}.")
+    return name or available[0]

@@ -7,7 +7,7 @@ import pytest
 
 import bittrue
 from benchmarks import corpus as models
-from bittrue.sim.scoring import Accuracy
+from bittrue.sim.metrics import Accuracy
 from tests.networks import Net, run_onnx
 
 
@@ -152,8 +152,8 @@ def test_check_finds_a_planted_fault(classifier, monkeypatch):
     assert clean.values == 10 * (12 + 8)
     trace = bittrue.Simulator.trace
 
-    def faulty(self, samples):
-        codes = trace(self, samples)
+    def faulty(self, samples, frames):
+        codes = trace(self, samples, frames)
         codes[self.program.steps[0].name][3, 0, 0, 5] += 1
         return codes
 

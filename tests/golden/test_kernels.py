@@ -1,19 +1,19 @@
-"""The golden model against oracles that owe nothing to bittrue: the decimal module, ml_dtypes and PyTorch."""
+"""The golden model against oracles that owe nothing to bittrue: the decimal module and PyTorch."""
 
 import ast
 import decimal
 from pathlib import Path
 
-import ml_dtypes
 import numpy as np
 import pytest
 from hypothesis import given, settings
 
 import bittrue
-from bittrue.golden import kernels, runner
-from bittrue.graphs.formats import Fixed, Rounding
+from bittrue.golden import kernels, limbs, runner, wide_kernels
+from bittrue.graphs.formats import Fixed
 from bittrue.graphs.ops import Sum
 from bittrue.graphs.program import Requantizer, Step
+from bittrue.graphs.rounding import Rounding
 from tests.programs import program_of, programs, random_samples, source
 
 DECIMAL = {
@@ -35,7 +35,7 @@ def requantized(values, requantizer, executor):
 
 @pytest.mark.parametrize("executor", [bittrue.Golden, bittrue.Simulator])
 @pytest.mark.parametrize("shift", [0, 1, 3])
-@pytest.mark.parametrize("rounding", Rounding)
+@pytest.mark.parametrize("rounding", [*DECIMAL, Rounding.UP])
 def test_rounding_and_saturation(rounding, shift, executor):
     """Ties of both signs, the most negative code, and rounding up into overflow."""
     values = [-(2**31), *range(-70, 71), 2**31 - 1]
@@ -47,14 +47,6 @@ def test_rounding_and_saturation(rounding, shift, executor):
     requantizer = Requantizer(-8, 7, np.full((1, 1, 1), shift), rounding=rounding)
     assert requantized(values, requantizer, executor) == np.clip(right, -8, 7).tolist()
     assert rounding.apply(np.array(values) / 2**shift).tolist() == right
-
-
-@pytest.mark.parametrize("executor", [bittrue.Golden, bittrue.Simulator])
-def test_a_precision_gives_the_values_of_a_minifloat(executor):
-    values = np.arange(-448 * 2**10, 448 * 2**10 + 1)  # in halves of E4M3's smallest step
-    right = (values / 2**10).astype(ml_dtypes.float8_e4m3fn).astype(np.float64) * 2**9
-    requantizer = Requantizer(-448 * 2**9, 448 * 2**9, np.full((1, 1, 1), 1), precision=4)
-    np.testing.assert_array_equal(requantized(values, requantizer, executor), right)
 
 
 @settings(max_examples=60)
@@ -73,9 +65,9 @@ def test_convolution_sums(program):
     np.testing.assert_array_equal(got, sums.permute(0, 2, 3, 1).clip(wide.low, wide.high))
 
 
-@pytest.mark.parametrize("module", [kernels, runner])
+@pytest.mark.parametrize("module", [kernels, limbs, runner, wide_kernels])
 def test_what_goes_to_a_jetson_is_python_3_8_with_numpy_and_numba(module):
     tree = ast.parse(Path(module.__file__).read_text(), feature_version=(3, 8))
     imported = {alias.name for node in ast.walk(tree) if isinstance(node, ast.Import) for alias in node.names}
     imported |= {node.module for node in ast.walk(tree) if isinstance(node, ast.ImportFrom) and not node.level}
-    assert {name.split(".")[0] for name in imported} <= {"__future__", "functools", "typing", "numpy", "numba"}
+    assert {name.split(".")[0] for name in imported} <= {"__future__", "functools", "math", "typing", "numpy", "numba"}

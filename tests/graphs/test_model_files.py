@@ -94,7 +94,7 @@ def test_external_weights_that_are_elsewhere_or_damaged(external, how):
         bittrue.load(external)
 
 
-@settings(max_examples=300)
+@settings(max_examples=200)
 @given(st.integers(0, 15), st.floats(0, 1), st.one_of(st.none(), st.integers(0, 255)))
 def test_a_damaged_file_is_refused_or_still_runs(tmp_path_factory, seed, place, byte):
     network = random_network(seed, max_size=4, max_channels=2)

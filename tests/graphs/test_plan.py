@@ -42,7 +42,7 @@ def test_an_edit_takes_effect_and_is_never_overwritten(two_layers, tmp_path):
     ("text", "message"),
     [
         ("bist = 4", "no setting 'bist'. Did you mean 'bits'"),
-        ("bits = 17", "bits: 17 will not do"),
+        ("bits = 33", "bits: 33 will not do"),
         ("bits = true", "bits: True will not do"),
         ("version = 99", "Upgrade"),
         ("layers = 3", "not a table"),

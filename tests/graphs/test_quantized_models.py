@@ -90,7 +90,7 @@ def test_float_input_is_rounded_once_by_the_models_own_quantiser():
 def test_the_plan_cannot_override_the_model():
     net = Net()
     y = net.Quant(net.input(64), 4.0, 0.0, 5.0, name="q", **QONNX)
-    with pytest.raises(bittrue.InputError, match="'q', which the model itself quantises"):
+    with pytest.raises(bittrue.InputError, match="of 'q' would have no effect: the model itself quantises"):
         bittrue.quantize(net.model(y), EVERY_CODE, layers={"q": {"activations": "s3"}})
 
 

@@ -12,7 +12,7 @@ import pytest
 
 from bittrue.golden.model import Golden
 from bittrue.graphs.errors import InputError
-from bittrue.graphs.formats import Rounding
+from bittrue.graphs.rounding import Rounding
 from bittrue.hardware import cosimulate, write_verilog
 from bittrue.hdl.cosim import DesignFolder
 from bittrue.hdl.planner import Design

@@ -12,9 +12,9 @@ from cocotb_tools.check_results import get_results
 from cocotb_tools.runner import get_runner
 
 from bittrue.graphs.errors import InputError
+from bittrue.graphs.folder import MANIFEST, write_folder
 from bittrue.graphs.formats import Fixed
 from bittrue.hardware import write_verilog
-from bittrue.hdl.folder import MANIFEST, write_folder
 from bittrue.hdl.memories import Image
 from bittrue.hdl.tools import provide_tool
 from tests.hdl.circuits import conv, residual, small_cnn, verify

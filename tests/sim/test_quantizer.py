@@ -87,11 +87,6 @@ def test_compensated_rounding_beats_the_nearest_code():
     assert snr(bittrue.Simulator(program).run(unseen)[y], right) > snr(nearest, right) + 6
 
 
-def test_formats_too_wide_to_sum_are_refused_by_name(chain):
-    with pytest.raises(bittrue.InputError, match="'signed' cannot be quantised"):
-        bittrue.quantize(*chain, weights="s32.31", input="s32")
-
-
 def test_the_program_does_not_depend_on_threads():
     network = random_network(11, kinds=("conv", "residual"), max_size=20, max_channels=30)
     assert len({to_bytes(bittrue.quantize(network.model, network.samples, bits=4, threads=n)) for n in (1, 3)}) == 1

@@ -1,4 +1,4 @@
-"""Scoring the quantised network and the float one on the same samples, batch after batch."""
+"""Metrics that take the quantised network and the float one on the same samples, batch after batch."""
 
 import math
 from dataclasses import dataclass, field
@@ -66,13 +66,13 @@ class Accuracy:
                 scores = outputs.reshape(len(outputs), -1)
                 scores = np.hstack([np.full_like(scores, self.threshold), scores]) if scores.shape[1] == 1 else scores
                 self.classes = scores.shape[1]
-                truth = self._indices(labels)
+                truth = self.indices(labels)
                 own = scores[rows, truth, None]
                 # A tie goes to the lower class, as with argmax.
                 ahead = (scores > own) | ((scores == own) & (np.arange(self.classes) < truth[:, None]))
                 self.ranks[is_float].append(ahead.sum(axis=1).clip(max=255).astype(np.uint8))
 
-    def _indices(self, labels: Array) -> Array:
+    def indices(self, labels: Array) -> Array:
         labels = labels.reshape(len(labels), -1)
         if labels.shape[1] > 1:
             if labels.shape[1] != self.classes or not _is_one_hot(labels):

@@ -1,0 +1,1 @@
+"""Training with PyTorch, which the `train` extra installs."""

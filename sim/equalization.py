@@ -1,0 +1,52 @@
+"""Cross-layer equalisation: a channel that one layer makes small, and the next weighs heavily, is rescaled in both.
+
+A ReLU, a maximum and an average all commute with a positive scale for each channel, so the network computes the same.
+Channels then share one activation format better, and the weights of one output share their scale better.
+"""
+
+from dataclasses import replace
+
+import numpy as np
+
+from bittrue.graphs.graph import Graph, Node
+from bittrue.graphs.ops import Conv, Pool, compact
+from bittrue.sim.calibration import Calibration
+
+_MOST = 16.0
+
+
+def pairs(graph: Graph) -> list[tuple[Node, Node]]:
+    """Float convolutions with nothing between them but what commutes."""
+    found = []
+    for first in graph.nodes:
+        node: Node | None = first
+        while node and (node is first or (isinstance(node.op, Pool) and not node.offset.any())) and _commutes(node):
+            node = graph.only_reader(node.name)
+        if node and node is not first and all(isinstance(n.op, Conv) and not n.weight_format for n in (first, node)):
+            found.append((first, node))
+    return found
+
+
+def equalize(calibration: Calibration) -> Graph:
+    nodes = dict(calibration.graph.named)
+    for first, second in ((nodes[a.name], nodes[b.name]) for a, b in pairs(calibration.graph)):
+        conv = second.op
+        assert isinstance(conv, Conv)
+        weights = (conv.weights * second.gain.reshape(-1, 1, 1, 1)).reshape(conv.groups, -1, *conv.weights.shape[1:])
+        rows = weights / (np.sqrt(np.square(weights).mean(axis=(2, 3, 4), keepdims=True)) + 1e-30)
+        weight, size = np.sqrt(np.square(rows).mean(axis=(1, 2, 3))).ravel(), calibration.spreads[second.inputs[0]].rms
+        alive = (weight > 1e-6) & (size > 1e-6 * size.max())
+        if alive.any():
+            # Each channel ends with values and weights of the same relative size. The largest values stay as they are.
+            scales = np.sqrt(np.divide(weight, size, out=np.ones_like(size), where=alive))
+            scales = np.where(alive, scales * size[alive].max() / (scales * size)[alive].max(), 1).clip(
+                1 / _MOST, _MOST
+            )
+            inverse = (1 / scales).reshape(conv.groups, 1, 1, -1).repeat(len(conv.weights) // conv.groups, axis=0)
+            nodes[first.name] = replace(first, gain=compact(first.gain * scales), offset=compact(first.offset * scales))
+            nodes[second.name] = replace(second, op=replace(conv, weights=(conv.weights * inverse).astype(np.float32)))
+    return replace(calibration.graph, nodes=tuple(nodes.values()))
+
+
+def _commutes(node: Node) -> bool:
+    return not node.grid and node.low in (0, -np.inf) and node.high in (0, np.inf)
