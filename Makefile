@@ -20,7 +20,7 @@ lint: setup
 	$(BIN)/lint-imports
 
 benchmark: setup
-	$(BIN)/python benchmarks/speed.py
+	$(BIN)/python -m benchmarks.speed
 
 $(BIN)/python:
 	$(PYTHON) -m venv .venv

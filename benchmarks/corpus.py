@@ -1,6 +1,6 @@
 """Simulate every third-party model on its whole test set, against the score that is published for it.
 
-BITTRUE_CORPUS=path/to/data python benchmarks/corpus.py [NAME ...]
+BITTRUE_CORPUS=path/to/data python -m benchmarks.corpus [NAME ...]
 """
 
 import os

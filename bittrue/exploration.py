@@ -40,13 +40,10 @@ class Point:
 
 @dataclass(frozen=True)
 class Sweep:
-    """`reused` counts the points that an earlier run had already finished."""
-
     samples: int
     metric: str
     float: Number
     points: list[Point]
-    reused: int
     notes: list[str]
 
 
@@ -119,7 +116,7 @@ def sweep_job(
     ]
     points = [replace(point, drop_interval=point.drop_interval and tuple(point.drop_interval)) for point in points]  # type: ignore[arg-type]
     notes = [*results[0]["notes"], *notes_on(job, job.count_overlap(trials.bench.samples))]
-    return Sweep(len(indices), results[0]["metric"], results[0]["float"], points, trials.reused, notes)
+    return Sweep(len(indices), results[0]["metric"], results[0]["float"], points, notes)
 
 
 def search(

@@ -44,6 +44,7 @@ class Options(TypedDict, total=False):
     products: str | None
     group: int | None
     accumulator_rounding: str | None
+    layers: Mapping[str, Mapping[str, object]] | None
     calib_samples: int | None
     scale: float | str | None
     mean: float | Sequence[float] | str | None

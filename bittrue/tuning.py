@@ -45,7 +45,7 @@ def finetune(
     *,
     output: PathLike | None = None,
     epochs: int = 5,
-    learning_rate: float = 0.01,
+    learning_rate: float = 0.02,
     weight_rounding: str = "nearest",
     labels: PathLike | Array | None = None,
     limit: int | None = None,
@@ -54,7 +54,7 @@ def finetune(
 ) -> Finetuning:
     """Quantise, train the weights and biases on `train`, and score `data`. An interrupted run resumes by itself.
 
-    `learning_rate` is relative to the size of each channel's weights. Without `calib`, `train` calibrates.
+    `learning_rate` counts in the gaps between a weight's neighbouring values. Without `calib`, `train` calibrates.
     """
     check_known(weight_rounding, _ROUNDINGS, "weight rounding")
     if not (1 <= epochs <= 10_000 and 0 < learning_rate <= 10):

@@ -107,8 +107,16 @@ def covering_scale(peaks: Array, format: Format) -> Array:
     return np.asarray(2.0 ** np.ceil(np.log2(np.maximum(peaks, 2.0**-MAX_FRACTION) / float(reach))))
 
 
+def spare_binades(format: Format) -> int:
+    """How many of a minifloat's top exponents can go unused while its smallest step stays too fine to matter.
+
+    Left at the top, they are headroom. They also make the whole numbers smaller, and so every sum of them.
+    """
+    return max(format.high.bit_length() - format.precision - 9, 0) if format.precision else 0
+
+
 def _options(format: Format, low: float, high: float) -> list[tuple[Format, float]]:
-    """Scales worth trying for values from `low` to `high`, the most conventional first."""
+    """Scales worth trying for values from `low` to `high`, those with the most headroom first."""
     if format.scale:
         return [(format, format.scale)]
     if isinstance(format, Scaled):
@@ -119,10 +127,10 @@ def _options(format: Format, low: float, high: float) -> list[tuple[Format, floa
             options.append((replace(format, zero=lowest + min(round(-min(low, 0) * down / scale), steps)), scale))
         return list(options)
     ample = 2 * covering_scale(np.array(max(-low, high)), format).item()
-    scales = [ample / 2**finer for finer in range(13)]
+    scales = [ample / 2**finer for finer in range(-spare_binades(format), 13 - spare_binades(format))]
     if isinstance(format, Minifloat):
         usable = [scale for scale in scales if abs(1 - format.mantissa - math.log2(scale)) <= MAX_BIAS]
-        return [(format, scale) for scale in (format.standard.scale or 1.0, *usable)]
+        return [(format, scale) for scale in [format.standard.scale or 1.0] * (format.bits >= 16) + usable]
     return [(format, min(max(scale, 2.0**-MAX_FRACTION), 2.0**MAX_FRACTION)) for scale in scales]
 
 

@@ -250,12 +250,11 @@ class _Lowering:
         # Steps far finer than the output can show would only widen the bias and the accumulator.
         largest = np.maximum(np.abs(offset).max(axis=(0, 1)), self.spreads[node.name].peak)
         reach = min(max(-x.low, x.high, 1) * x.scale, 2.0**30 * self.spreads[node.inputs[0]].peak or math.inf)
-        spare = max(min(max(f.high.bit_length(), 1), 32) for f in formats) + 10
-        finest = np.ldexp(1.0, (np.frexp(largest / reach + 1e-30)[1] - spare).clip(-120, 120))
+        least = np.ldexp(1.0, (np.frexp(largest / reach + 1e-30)[1] - 10).clip(-90, 120))
         inputs = self.values[x.name] if self._is_tuned(node) else None
         examples = None if inputs is None else self.calibration.examples[node.name].against(inputs, x.scale)
         per_tensor = not formats[0].scale and choices.per_tensor(node)
-        each = np.broadcast_to(finest, len(conv.weights))
+        each = np.broadcast_to(least, len(conv.weights))
         weights = round_weights(
             real, formats, each, node.input_gain, examples, per_tensor=per_tensor, by_error=not choices.is_literal
         )

@@ -22,6 +22,7 @@ class Scorer:
     def __init__(self, program: Program, classes: Sequence[str] = ()) -> None:
         self.program, self.classes, self.port = program, classes, program.outputs[0]
         self.metric: Accuracy | Fidelity | None = None
+        self.notes: list[str] = []
         self.noises: dict[str, Noise] = {}
 
     def add(self, truth: Array | None, quantized: Mapping[str, Array], meant: Mapping[str, Array] | None) -> None:
@@ -29,7 +30,10 @@ class Scorer:
             if not np.isfinite(values).all():
                 raise InputError(f"The float model's output {name!r} is NaN or infinite. Check the preprocessing.")
             self.noises.setdefault(name, Noise()).add(quantized[name], values)
-        if truth is not None:
+        shape = self.port.shape
+        if truth is not None and truth[0].size == 1 and math.prod(shape) != max(shape, default=1):
+            self.notes = [f"The labels are not used, since the output {self.port.name!r} is {shape}, not class scores."]
+        elif truth is not None:
             self.metric = self.metric or self._choose(truth)
             truth = self.as_output(truth) if isinstance(self.metric, Fidelity) else truth
             self.metric.add(truth, quantized[self.port.name], meant[self.port.name] if meant else None)
@@ -38,17 +42,12 @@ class Scorer:
         if self.metric:
             return self.metric.score()
         if self.noises:
-            return Score("sqnr_db", quantized=min(noise.db for noise in self.noises.values()))
-        return Score(None, notes=["There is no score: the data has no labels, and a Program has no float model."])
+            return Score("sqnr_db", quantized=min(noise.db for noise in self.noises.values()), notes=self.notes)
+        return Score(None, notes=[*self.notes, "There is no score without labels, since a Program has no float model."])
 
     def _choose(self, truth: Array) -> Accuracy | Fidelity:
         program, shape = self.program, self.port.shape
-        if are_labels(truth, shape):
-            if math.prod(shape) != max(shape, default=1):
-                raise InputError(
-                    f"The data has a class for each sample, but the output {self.port.name!r} is {shape}, not a "
-                    "score for each class. Give target outputs of that shape, or samples without labels."
-                )
+        if math.prod(shape) == max(shape, default=1) and are_labels(truth, shape):
             if len(self.classes) > max(math.prod(shape), 2):
                 raise InputError(
                     f"The data names {len(self.classes)} classes, more than the model's output {shape} has. "

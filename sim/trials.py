@@ -89,7 +89,7 @@ class Trials(ExitStack):
 
     def __init__(self, bench: Bench, scheduler: str | None = None) -> None:
         super().__init__()
-        self.bench, self.scheduler, self.reused = bench, scheduler, 0
+        self.bench, self.scheduler = bench, scheduler
 
     def run(self, task: Task, plans: Sequence[Plan], description: str) -> list[Result]:
         paths = [
@@ -98,7 +98,6 @@ class Trials(ExitStack):
         ]
         results = [_stored(path) for path in paths]
         missing = [number for number, result in enumerate(results) if result is None]
-        self.reused += len(plans) - len(missing)
         with progress(description, len(plans)) as advance:
             advance(len(plans) - len(missing))
             for number, result in (self._on_cluster if self.scheduler else self._here)(task, plans, missing):

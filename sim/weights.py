@@ -13,7 +13,7 @@ import numpy as np
 from bittrue.graphs.formats import Format, Scaled
 from bittrue.graphs.ops import Array, Conv
 from bittrue.graphs.whole import narrowest
-from bittrue.sim.calibration import covering_scale
+from bittrue.sim.calibration import covering_scale, spare_binades
 
 _NEAREST_FROM = 12  # significant bits: from here up, the nearest value is as good
 _SPAN = 2048  # weights that make up for one another; the cost grows with its cube
@@ -32,31 +32,35 @@ class Rounded:
 
 def gains_from_inputs(formats: Sequence[Format]) -> bool:
     """Whether compensation is worth its time. At a pinned scale, even a wide format may leave weights few bits."""
-    return any((f.precision or f.bits * (not f.scale)) < _NEAREST_FROM for f in formats)
+    return any(((f.precision or 0) if f.scale else f.bits) < _NEAREST_FROM for f in formats)
 
 
 def round_weights(
     conv: Conv,
     formats: Sequence[Format],
-    finest: Array,
+    least: Array,
     unit: float,
     examples: tuple[Array, Array] | None,
     *,
     per_tensor: bool,
     by_error: bool,
 ) -> Rounded:
-    """In the best of `formats`, with scales of at least `finest`. A format's own scale counts in `unit`.
+    """In the best of `formats`, scaled to reach at least `least`. A format's own scale counts in `unit`.
 
     With `examples` of the layer's inputs and of the sums that they should give, the rounding is compensated. Unless
     `by_error`, scales just cover the largest weight.
     """
     weights = conv.weights.reshape(conv.groups, len(conv.weights) // conv.groups, -1)
-    finest = np.full((1, 1, 1), finest.max()) if per_tensor else finest.reshape(*weights.shape[:2], 1)
+    least = np.full((1, 1, 1), least.max()) if per_tensor else least.reshape(*weights.shape[:2], 1)
+    floors = [least / 2 ** min(f.high.bit_length(), 32) for f in formats]
     importance = np.ones(weights.shape[2])
     spans: list[_Span] = []
     if examples:
         weights, spans, importance = _refitted(weights, *examples)
-    tried = [_nearest_scales(weights, f, _scales(weights, f, finest, unit, by_error), importance) for f in formats]
+    tried = [
+        _nearest_scales(weights, f, _scales(weights, f, finest, unit, by_error), importance)
+        for f, finest in zip(formats, floors, strict=True)
+    ]
     best = min(range(len(formats)), key=lambda number: tried[number][1])
     format, scales = formats[best], tried[best][0][None]
     if not spans:
@@ -64,7 +68,7 @@ def round_weights(
     else:
         if format.bits <= 6 and not format.scale:  # compensation changes which scale is best, so try the neighbours
             factors = [1, 1.15, 1.3] if isinstance(format, Scaled) else [1, 2, 0.5]
-            scales = np.maximum(scales * np.reshape(factors, (3, 1, 1, 1)), finest)
+            scales = np.maximum(scales * np.reshape(factors, (3, 1, 1, 1)), floors[best])
         parts = [_compensated(weights[..., span.columns] / scales, format, span.factor) for span in spans]
         choice = _least(np.sum([loss for _, loss in parts], axis=0) * scales**2, scales)
         values = np.concatenate([np.take_along_axis(part, choice, 0)[0] for part, _ in parts], axis=2)
@@ -82,7 +86,10 @@ def _scales(weights: Array, format: Format, finest: Array, unit: float, by_error
     if isinstance(format, Scaled):
         ample, factors = peaks / max(format.high, 1), 0.93 ** np.arange(4 if format.bits > 6 else 24)
     else:
-        ample, factors = covering_scale(peaks, format), 2.0 ** -np.arange(-1, 1 if format.bits > 8 else 6)
+        ample, factors = (
+            covering_scale(peaks, format) * 2.0 ** (spare_binades(format) * by_error),
+            2.0 ** -np.arange(-1, 1 if format.bits > 8 or spare_binades(format) else 6),
+        )
     scales = np.maximum(ample * (factors.reshape(-1, 1, 1, 1) if by_error else np.ones((1, 1, 1, 1))), finest)
     if isinstance(format, Scaled):
         return np.asarray(scales.astype(np.float32), np.float64)

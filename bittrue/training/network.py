@@ -19,6 +19,8 @@ from bittrue.graphs.rounding import Rounding
 from bittrue.graphs.whole import narrowest, whole
 
 _DIRECTED = {Rounding.FLOOR: torch.floor, Rounding.CEIL: torch.ceil, Rounding.ZERO: torch.trunc}
+_FINEST_GAP = 1 / 64  # of the weights' size: finer weights must still move enough to make up for coarse activations
+_BIAS_GAP = 0.05  # of the output's size
 _FLOAT32_STEPS = 2.0**100  # a wider format's own steps do not fit float32, and are too fine to matter
 
 
@@ -84,14 +86,15 @@ class Layer(nn.Module):
             case Conv(weights):
                 assert step.weight_format and step.weight_scales is not None
                 values = weights.astype(np.float64) if shadow is None else shadow
-                # The parameters are about 1 in size in every channel, so that one learning rate suits them all.
-                reach = np.sqrt(np.square(values).mean(axis=(1, 2, 3), keepdims=True)).clip(min=0.5)
+                # The parameters count in the gaps between neighbouring values, so that one rate suits every format.
+                size = np.sqrt(np.square(values).mean(axis=(1, 2, 3), keepdims=True))
+                reach = (size * max(2.0 ** (0.5 - (step.weight_format.precision or 99)), _FINEST_GAP)).clip(min=1)
                 self.register_buffer(
                     "reach", torch.tensor(reach, dtype=torch.float64 if reach.max() > 1e20 else torch.float32)
                 )
                 self.weights = nn.Parameter(torch.tensor((values / reach).transpose(0, 3, 1, 2), dtype=torch.float32))
                 self.correction = nn.Parameter(torch.zeros(step.shape[2], 1, 1))
-                self.size = 1.0  # of the output, which scales the correction; set by `Network.calibrate`
+                self.size = 1.0  # what the correction counts in; set by `Network.calibrate`
                 gain = gain * reach.ravel() * np.ldexp(1.0, step.datapath.lift if step.datapath else 0)
             case Sum(gains):
                 constant = gains * units[:, None] * (largest := np.abs(self.worth).max() or 1)
@@ -175,11 +178,8 @@ class Layer(nn.Module):
     @torch.no_grad()
     def confine(self) -> None:
         """Keep shadow weights where a small change can still change their value."""
-        if format := self.step.weight_format:
-            self.weights.clamp_(
-                (format.low / self.reach * 0.99999).float().clamp(min=-3e38),
-                (format.high / self.reach * 0.99999).float().clamp(max=3e38),
-            )
+        if self.step.weight_format:
+            self.weights.copy_(self._steps() / self.reach)
 
     def learnt(self) -> Step:
         step = self.step
@@ -242,7 +242,7 @@ class Network(nn.Module):
     def calibrate(self, encoded: Mapping[str, Array]) -> None:
         values = self.eval()(encoded)
         for layer in self.layers:
-            layer.size = values[layer.step.name].double().square().mean().sqrt().item() or 1.0
+            layer.size = values[layer.step.name].double().square().mean().sqrt().item() * _BIAS_GAP or 1.0
 
     def learnt(self) -> Program:
         tensors, steps = {source.tensor.name: source.tensor for source in self.program.inputs}, []

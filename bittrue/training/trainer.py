@@ -30,8 +30,7 @@ from bittrue.training.network import Network
 
 _BATCH, _BATCH_VALUES = 64, 2**25
 _TEMPERATURE = 2.0
-_LABEL_WEIGHT = 0.2
-_SHIFT = 8  # images move by up to this fraction of their size
+_SHIFT = 16  # images move by up to this fraction of their size
 
 
 @dataclass(frozen=True)
@@ -121,11 +120,11 @@ class Trainer:
                     loss = loss + functional.cross_entropy(scores / _TEMPERATURE, soft) * _TEMPERATURE**2
                 else:
                     loss = loss + functional.mse_loss(outputs[name], wanted) / (wanted.square().mean() + 1e-20)
-        if truth is not None and isinstance(metric, Accuracy):
+        elif truth is not None and isinstance(metric, Accuracy):
             both = scores if is_classifier else torch.cat([torch.full_like(scores, metric.threshold), scores], dim=1)
             labels = torch.from_numpy(metric.indices(truth)).to(self.device)
-            loss = loss + functional.cross_entropy(both, labels) * (_LABEL_WEIGHT if self.teacher else 1)
-        elif truth is not None and isinstance(metric, Fidelity) and not self.teacher:
+            loss = functional.cross_entropy(both, labels)
+        elif truth is not None and isinstance(metric, Fidelity):
             targets = self.scorer.as_output(truth)
             targets = targets * metric.unscale[0] + metric.unscale[1] if metric.unscale else targets
             loss = functional.mse_loss(scores, self._tensor(port.store(targets)).flatten(1))

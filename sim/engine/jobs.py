@@ -1,6 +1,9 @@
 """One Step as jobs for the machine: tables of offsets, packed weights and requantiser constants."""
 
+import itertools
+import math
 from collections.abc import Iterator, Sequence
+from operator import attrgetter
 from typing import NamedTuple
 
 import numpy as np
@@ -17,6 +20,7 @@ Job = dict[str, int | Array]
 """Fields of `machine.JOB`, with arrays where it has their addresses."""
 
 _SAFE_TAPS = 2**14  # so many times 4 * 255 * 128 is under 2**31
+_ORDER = attrgetter("upper_plane", "shift")
 
 
 class _Pass(NamedTuple):
@@ -25,6 +29,15 @@ class _Pass(NamedTuple):
     taps: Array
     weights: Array
     shift: int
+    upper_plane: int = 0
+    """The offset of the plane that it reads, if that is the third or fourth."""
+
+
+def most_passes(step: Step) -> int:
+    """Four planes by eight bytes of weight, for each input and each run of taps that is safe to sum."""
+    op = step.op
+    taps = op.weights[0].size if isinstance(op, Conv) else math.prod(op.window.kernel) if isinstance(op, Pool) else 1
+    return 32 * len(step.inputs) * (taps // _SAFE_TAPS + 1)
 
 
 def transfer_jobs(kind: int, number: int, buffer: Buffer, places: Array) -> Iterator[Job]:
@@ -180,7 +193,7 @@ def _products(
         weights, groups, shared = [in_fours], op.groups, True
     correction = sum(w.sum(axis=(1, 2), dtype=np.int64) * x.coding.base for x, w in zip(inputs, weights, strict=True))
     passes = [
-        _Pass(taps + x.plane(plane), w, 8 * plane)
+        _Pass(taps + x.plane(plane), w, 8 * plane, x.plane(plane) if plane > 1 else 0)
         for x, w in zip(inputs, weights, strict=True)
         for plane in range(x.coding.planes)
     ]
@@ -188,7 +201,7 @@ def _products(
         merged = np.concatenate([p.weights.astype(np.int64) << p.shift for p in passes], axis=1)
         passes = [_Pass(np.concatenate([p.taps for p in passes]), merged, 0)]
     else:
-        passes = [part for whole in passes for part in _byte_passes(whole)] or [passes[0]]
+        passes = list(_joined([part for whole in passes for part in _byte_passes(whole)])) or [passes[0]]
     all_weights = np.concatenate([p.weights.astype(np.int8 if shared else np.int32) for p in passes], axis=1)
     width, per_group = isa.lanes * (2 if shared else 1), channels // groups
     blocks, packed, size = [], [], 0
@@ -200,7 +213,10 @@ def _products(
             packed[-1][:, :count] = np.ascontiguousarray(all_weights[first : first + count]).view(np.int32)[..., 0].T
             size += packed[-1].nbytes
     firsts = np.cumsum([0, *(p.taps.size for p in passes)])
-    rows = [(int(first), p.taps.size, p.shift, 0, 0) for first, p in zip(firsts, passes, strict=False)]
+    rows = [
+        (int(first), p.taps.size, p.shift, p.upper_plane, inputs[0].plane_stride)
+        for first, p in zip(firsts, passes, strict=False)
+    ]
     kind = machine.DOT if shared else machine.LANEWISE
     job = _loops(blocks, rows, [p.taps for p in passes])
     return job | {"kind": kind, "weights": np.concatenate(packed, axis=None)}, correction
@@ -224,17 +240,23 @@ def _in_fours(offsets: Array, weights: Array) -> tuple[Array, Array]:
 
 
 def _byte_passes(whole: _Pass) -> Iterator[_Pass]:
-    """Passes with weights of one signed byte, short enough that no 32-bit sum can overflow, and without idle taps."""
+    """Passes with weights of one signed byte, and without idle taps."""
     rest, shift = whole.weights, whole.shift
     while rest.any():
         byte = rest.astype(np.int8)
         used = np.flatnonzero(np.any(np.any(byte, axis=0), axis=1))
-        for first in range(0, used.size, _SAFE_TAPS):
-            chosen = used[first : first + _SAFE_TAPS]
-            yield _Pass(
-                whole.taps[chosen], byte if chosen.size == whole.taps.size else byte.take(chosen, axis=1), shift
-            )
+        kept = byte if used.size == whole.taps.size else byte.take(used, axis=1)
+        yield _Pass(whole.taps[used], kept, shift, whole.upper_plane)
         rest, shift = (rest.astype(np.promote_types(rest.dtype, np.int16)) >> 8) + (byte < 0), shift + 8
+
+
+def _joined(passes: Sequence[_Pass]) -> Iterator[_Pass]:
+    """Those of one shift together, as far as no 32-bit sum can overflow, and those of upper planes last."""
+    for (plane, shift), group in itertools.groupby(sorted(passes, key=_ORDER), _ORDER):
+        all_taps, all_weights, *_ = zip(*group, strict=True)
+        taps, weights = np.concatenate(all_taps), np.concatenate(all_weights, axis=1)
+        for first in range(0, taps.size, _SAFE_TAPS):
+            yield _Pass(taps[first : first + _SAFE_TAPS], weights[:, first : first + _SAFE_TAPS], shift, plane)
 
 
 def _fits_32_bits(step: Step) -> bool:

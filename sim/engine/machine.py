@@ -33,7 +33,7 @@ _FIELDS = {
     "width": "bytes of each value in that array",
     "blocks": "address of rows of (first channel, channels, input offset, address of weights)",
     "block_count": "",
-    "passes": "address of rows of (first tap, taps, shift or base, planes, plane stride)",
+    "passes": "address of rows of (first tap, taps, shift or base, planes or offset of an upper plane, plane stride)",
     "pass_count": "",
     "taps": "address of the taps' offsets",
     "lookup": "address of the table",
@@ -49,9 +49,8 @@ _FIELDS = {
 }
 JOB = np.dtype([(name, np.int64) for name in _FIELDS])
 
-SCRATCH_BYTES = 4096
-"""At the start of the arena: a tile's 32-bit sums, then its 64-bit totals."""
-_TOTALS = 1024
+TOTALS_BYTES = PASS_BYTES = 1024
+"""The arena starts with one vector's 64-bit totals, and then a tile's 32-bit sums for each pass."""
 _TILES_AT_ONCE = 32  # their input stays in cache while one block of weights after another goes over it
 
 
@@ -93,8 +92,17 @@ def _move(isa: str, job: Any, arena: int, arrays: Array, first: int, samples: in
 @_part
 def _compute(isa: str, lanes: int, pixels: int, job: Any, arena: int, samples: int) -> None:
     blocks, passes = at(job.blocks, np.int64), at(job.passes, np.int64)
-    sums, totals = at(arena, np.int32), at(arena + _TOTALS, np.int64)
+    sums, totals = at(arena + TOTALS_BYTES, np.int32), at(arena, np.int64)
     kind, narrow, tile_count = job.kind, job.narrow, (samples * job.count + pixels - 1) // pixels
+    pass_count = job.pass_count
+    # A minifloat's upper planes are mostly headroom. Their passes come last, and go if they have only zeros to read.
+    while kind == DOT and pass_count > 1 and passes[5 * pass_count - 2]:
+        plane, seen = at(arena + passes[5 * pass_count - 2], np.uint8), np.uint8(0)
+        for i in range(passes[5 * pass_count - 1]):
+            seen = np.uint8(seen | plane[i])
+        if seen:
+            break
+        pass_count -= 1
     for start in range(0, tile_count, _TILES_AT_ONCE):
         for block in range(job.block_count):
             channel, channels = blocks[4 * block], blocks[4 * block + 1]
@@ -102,9 +110,15 @@ def _compute(isa: str, lanes: int, pixels: int, job: Any, arena: int, samples: i
             vectors = 1 + (channels > lanes)
             for number in range(start, min(start + _TILES_AT_ONCE, tile_count)):
                 tile = job.table + number * pixels * 12
-                for p in range(job.pass_count):
+                for p in range(pass_count):
                     tap, count, shift = passes[5 * p], passes[5 * p + 1], passes[5 * p + 2]
-                    where = (arena, x, tile, job.taps + tap * 4, count)
+                    where = (
+                        arena + TOTALS_BYTES + (p * PASS_BYTES if kind <= LANEWISE else 0),
+                        x,
+                        tile,
+                        job.taps + tap * 4,
+                        count,
+                    )
                     w = weights + tap * vectors * lanes * 4
                     if vectors == 2:
                         tiles.dot_two(isa, where + (w,))  # noqa: RUF005 (numba has no starred tuples)
@@ -121,12 +135,13 @@ def _compute(isa: str, lanes: int, pixels: int, job: Any, arena: int, samples: i
                     elif kind == PRODUCT:
                         for i in range(pixels * lanes):
                             totals[i] = (sums[i] + SIGN_BIT + shift) * (totals[i] if p else 1)
-                    elif not narrow:
-                        tiles.widen(isa, (arena + _TOTALS, arena, vectors, shift, -1 if p else 0))
                 for vector in range(vectors):
                     size, skipped = 4 if narrow else 8, vector * lanes
+                    own = arena + TOTALS_BYTES + skipped * pixels * 4
+                    if not narrow and kind <= MAXIMUM:
+                        tiles.combine(isa, (arena, own, PASS_BYTES, job.passes + 16, 40, pass_count))
                     arguments = (
-                        arena + (0 if narrow else _TOTALS) + skipped * pixels * size,
+                        own if narrow else arena,
                         arena + job.target + channel + skipped,
                         tile,
                         channels - skipped,

@@ -5,7 +5,6 @@ flags go around the whole tile, so they cost little and one compilation serves e
 """
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
 
 from llvmlite import ir
 
@@ -54,14 +53,25 @@ def _real(value: Value) -> Real:
     return Real(value.builder, value.builder.bitcast(value.ir, ir.VectorType(F64, value.lanes)))
 
 
+def _inverse(power_of_two: Real) -> Real:
+    return _real(power_of_two.bits * -1 + (2046 << 52))
+
+
 def _load(address: Value, lanes: int) -> Real:
     return _real(address.load(F64, lanes))
 
 
-@contextmanager
-def _if(flags: Value, flag: int, *, clear: bool = False) -> Iterator[None]:
-    with flags.builder.if_then(flags.builder.icmp_signed("==" if clear else "!=", (flags & flag).ir, I64(0))):
-        yield
+Flags = Value | int
+"""Known when the kernel runs, or already when it is compiled."""
+
+
+def _if(flags: Flags, flag: int, *, clear: bool = False) -> Iterator[None]:
+    """`for _ in _if(...)` emits its body under a branch or, if the flags are known, either plainly or not at all."""
+    if isinstance(flags, int):
+        yield from [None] * (bool(flags & flag) != clear)
+    else:
+        with flags.builder.if_then(flags.builder.icmp_signed("==" if clear else "!=", (flags & flag).ir, I64(0))):
+            yield
 
 
 def _update(numbers: list[Variable], function: Callable[[Real], Value]) -> None:
@@ -70,7 +80,7 @@ def _update(numbers: list[Variable], function: Callable[[Real], Value]) -> None:
 
 
 class _Register:
-    def __init__(self, rules: Value, flags: Value, lanes: int) -> None:
+    def __init__(self, rules: Value, flags: Flags, lanes: int) -> None:
         self.rules, self.flags, self.lanes = rules, flags, lanes
 
     def _rule(self, name: str) -> Real:
@@ -90,7 +100,7 @@ class _Register:
 
         def by_thresholds(x: Real) -> Value:
             step = step_of(x)
-            steps = _real(x.function("fabs")) * _real(step.bits * -1 + (2046 << 52))
+            steps = _real(x.function("fabs")) * _inverse(step)
             below = _real(steps.function("floor"))
             # floor(x + random): a positive number grows from 1 - random on, and a negative one past random.
             positive = rule("positive") if random is None else _real((random * -1.0 + 1.0).bits - 1)
@@ -98,32 +108,34 @@ class _Register:
             return (_real((threshold < steps - below).choose(below + 1.0, below)) * step).function("copysign", x)
 
         if random is None:
-            with _if(self.flags, EVEN):
+            for _ in _if(self.flags, EVEN):
                 _update(numbers, to_even)
-            with _if(self.flags, ROUNDS):
+            for _ in _if(self.flags, ROUNDS):
                 _update(numbers, by_thresholds)
         else:
             _update(numbers, by_thresholds)
-        with _if(self.flags, FLUSHES):
+        for _ in _if(self.flags, FLUSHES):
             _update(numbers, lambda x: (_real(x.function("fabs")) < rule("least")).choose(x * 0.0, x))
 
     def clamp(self, numbers: list[Variable]) -> None:
         low, high = self._rule("low"), self._rule("high")
-        _update(numbers, lambda x: (high < x).choose(high, (x < low).choose(low, x)))  # NaN stays NaN
+        _update(numbers, lambda x: high.min(low.max(x)))  # in this order, NaN stays NaN
 
     def wrap(self, numbers: list[Variable]) -> None:
-        with _if(self.flags, WRAPS):
+        def wrapped(x: Real) -> Real:
             span = self._rule("wrap_span")
-            inverse = _real(span.bits * -1 + (2046 << 52))
-            _update(numbers, lambda x: x - span * ((x - self._rule("wrap_low")) * inverse).function("floor"))
+            return x - span * ((x - self._rule("wrap_low")) * _inverse(span)).function("floor")
+
+        for _ in _if(self.flags, WRAPS):
+            _update(numbers, wrapped)
 
     def hold(self, numbers: list[Variable], overflows: Variable) -> None:
-        with _if(self.flags, IN_USE):
+        for _ in _if(self.flags, IN_USE):
             self.round(numbers)
             before = [_real(number.value) for number in numbers]
             self.clamp(numbers)
             self.wrap(numbers)
-            with _if(self.flags, COUNTS):
+            for _ in _if(self.flags, COUNTS):
                 for number, wanted in zip(numbers, before, strict=True):
                     overflows.value = wanted.differs(number.value).choose(overflows.value + 1, overflows.value)
 
@@ -178,6 +190,38 @@ def step_by_step(
 
     With COUNTS, `record` keeps three vectors: overflows, and the least and greatest that exact partial sums reach.
     """
+    arguments, builder = (isa, sums, row, x, pixels, taps, count, w), sums.builder
+    # The usual datapaths get loops of their own, with no branch in them.
+    key = (product_flags & IN_USE) * 1024 + (group - 1) * 2048 + accumulator_flags
+    usual = [IN_USE | more | counts for more in (0, WRAPS, EVEN) for counts in (0, COUNTS)] + [COUNTS]
+    other, done = builder.append_basic_block(), builder.append_basic_block()
+    switch = builder.switch(key.ir, other)
+    for flags in usual:
+        switch.add_case(I64(flags), block := builder.append_basic_block())
+        builder.position_at_end(block)
+        _steps(*arguments, Value(builder, I64(1)), rules, flags, 0, record)
+        builder.branch(done)
+    builder.position_at_end(other)
+    _steps(*arguments, group, rules, accumulator_flags, product_flags, record)
+    builder.branch(done)
+    builder.position_at_end(done)
+
+
+def _steps(
+    isa: InstructionSet,
+    sums: Value,
+    row: Value,
+    x: Value,
+    pixels: Value,
+    taps: Value,
+    count: Value,
+    w: Value,
+    group: Value,
+    rules: Value,
+    accumulator_flags: Flags,
+    product_flags: Flags,
+    record: Value,
+) -> None:
     lanes = isa.lanes // 2
     accumulator = _Register(rules, accumulator_flags, lanes)
     products = _Register(rules + len(RULES) * lanes * 8, product_flags, lanes)
@@ -200,13 +244,13 @@ def step_by_step(
         with (group - 1).times() as member:
             for term, more in zip(terms, products_of(step * group + member + 1), strict=True):
                 term.value = term.value + more.value
-        with _if(accumulator_flags, INEXACT_SUM):
+        for _ in _if(accumulator_flags, INEXACT_SUM):
             for total, term in zip(totals, terms, strict=True):
                 total.value = _add_to_odd(_real(total.value), _real(term.value))
-        with _if(accumulator_flags, INEXACT_SUM, clear=True):
+        for _ in _if(accumulator_flags, INEXACT_SUM, clear=True):
             for total, term in zip(totals, terms, strict=True):
                 total.value = total.value + term.value
-        with _if(accumulator_flags, COUNTS):
+        for _ in _if(accumulator_flags, COUNTS):
             for total, term in zip(exact, terms, strict=True):
                 total.value = total.value + term.value
                 least.value, greatest.value = least.value.min(total.value), greatest.value.max(total.value)

@@ -12,13 +12,13 @@ from bittrue.graphs.ops import Array, Conv, Lookup, Move, Pool, Shape, Sum
 from bittrue.graphs.program import Program, Requantizer, Step, Tensor
 from bittrue.graphs.rounding import Rounding
 from bittrue.sim.engine import machine
-from bittrue.sim.engine.jobs import Job, copy_jobs, tile_jobs, transfer_jobs
+from bittrue.sim.engine.jobs import Job, copy_jobs, most_passes, tile_jobs, transfer_jobs
 from bittrue.sim.engine.memory import Buffer, Coding, aligned, allocate
 from bittrue.sim.engine.vectors import InstructionSet
 
 _CACHE_BYTES = 2**18  # a block's tensors, leaving most of a second-level cache to the weights
 _MAX_BLOCK = 32
-_MAX_ARENA_BYTES = 2**31 - 2**16  # offsets have 32 bits
+_MAX_ARENA_BYTES = 2**31 - 2**27  # offsets have 32 bits
 _OVERRUN = 64  # a vector may reach past the last buffer
 
 
@@ -51,9 +51,10 @@ class Schedule:
                 f"One sample needs {footprint:,} bytes at once, past the limit of 2 GiB. Use smaller inputs."
             )
         self.block = _block_size(program, footprint, isa)
-        self.arena_bytes = machine.SCRATCH_BYTES + footprint * self.block + _OVERRUN
+        scratch = machine.TOTALS_BYTES + machine.PASS_BYTES * max(map(most_passes, program.steps), default=0)
+        self.arena_bytes = scratch + footprint * self.block + _OVERRUN
         for buffer in everything:
-            buffer.start, buffer.samples = machine.SCRATCH_BYTES + buffer.start * self.block, self.block
+            buffer.start, buffer.samples = scratch + buffer.start * self.block, self.block
 
         self._tables: list[Array] = []  # jobs hold only their addresses
         jobs: list[Job] = []

@@ -107,12 +107,19 @@ def maximum(
 
 
 @kernel
-def widen(isa: InstructionSet, totals: Value, sums: Value, vectors: Value, shift: Value, keep: Value) -> None:
-    """64-bit `totals = (totals & keep) + (sums << shift)`."""
-    with (vectors * isa.pixels).times() as place:
-        address = totals + place * (isa.lanes * 8)
-        part = (sums + place * (isa.lanes * 4)).load(I32, isa.lanes).to(I64)
-        address.store((address.load(I64, isa.lanes) & keep) + (part << shift))
+def combine(
+    isa: InstructionSet, totals: Value, sums: Value, stride: Value, shifts: Value, step: Value, count: Value
+) -> None:
+    """One vector's 64-bit `totals` from `count` passes' `sums`, which are `stride` apart as their `shifts` are
+    `step`.
+    """
+    results = [Variable(totals.constant(I64, [0] * isa.lanes)) for _ in range(isa.pixels)]
+    with count.times() as number:
+        shift = (shifts + number * step).load(I64)
+        for pixel, result in enumerate(results):
+            result.value += (sums + number * stride + pixel * isa.lanes * 4).load(I32, isa.lanes).to(I64) << shift
+    for pixel, result in enumerate(results):
+        (totals + pixel * isa.lanes * 8).store(result.value)
 
 
 def _requantize(lane: Any, minifloat: bool) -> Callable[..., None]:

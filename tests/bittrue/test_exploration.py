@@ -54,19 +54,22 @@ def test_a_sweep_is_simulate_at_each_width(tmp_path):
 
 
 def test_an_interrupted_sweep_resumes_and_other_data_is_not_confused_with_it(monkeypatch):
-    attempt, count = trials._attempt, iter(range(99))
+    attempt, tried = trials._attempt, []
 
-    def interrupted(*arguments):
-        if next(count) == 2:
+    def interrupted(task, bench, plan):
+        tried.append(plan.bits)
+        if len(tried) == 3:
             raise KeyboardInterrupt
-        return attempt(*arguments)
+        return attempt(task, bench, plan)
 
     monkeypatch.setattr(trials, "_attempt", interrupted)
     with pytest.raises(KeyboardInterrupt):
         bittrue.sweep(*FASHION, bits="8..11", limit=100, **QUICK)
-    assert bittrue.sweep(*FASHION, bits="8..11", limit=100, **QUICK).reused == 2
+    assert len(bittrue.sweep(*FASHION, bits="8..11", limit=100, **QUICK).points) == 4
+    assert tried == [8, 9, 10, 10, 11]
     for change in ({"limit": 101}, {"seed": 1}, {"rounding": "floor"}, {"labels": np.zeros(2000, int)}):
-        assert bittrue.sweep(*FASHION, bits="8", **{"limit": 100} | QUICK | change).reused == 0
+        bittrue.sweep(*FASHION, bits="8", **{"limit": 100} | QUICK | change)
+    assert tried[5:] == [8] * 4
 
 
 def test_a_cluster_that_loses_a_worker_gives_the_same_results(cache, tmp_path, monkeypatch):

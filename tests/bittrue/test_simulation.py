@@ -205,3 +205,9 @@ def test_third_party_models(corpus, name):
         assert abs(result.drop) <= (1 if "qdq" in name else 0.5)
     else:
         assert result.quantized >= models.LEAST_DB
+
+
+def test_labels_cannot_score_an_image():
+    net = Net()
+    result = bittrue.simulate(net.model(net.Relu(net.input(1, 4, 4))), (net.samples()["x"], np.arange(24)))
+    assert (result.metric, result.notes[0][:23]) == ("sqnr_db", "The labels are not used")

@@ -1,0 +1,123 @@
+"""The command line, and the package as it is installed."""
+
+import json
+import os
+import pty
+import shutil
+import subprocess
+import sys
+import zipfile
+from importlib import resources
+from pathlib import Path
+
+import numpy as np
+import onnx
+import pytest
+
+from tests.networks import Net
+
+DEMO = resources.files("bittrue.demo")
+MODEL, DATA = DEMO / "fashion.onnx", ["--data", DEMO / "test.npz", "--limit", "50"]
+CALIB = ["--calib", DEMO / "train.npz", "--calib-samples", "16", "--scale", "1/255"]
+
+
+def bittrue(*arguments, status=0, **options):
+    done = subprocess.run([sys.executable, "-m", "bittrue", *arguments], capture_output=True, text=True, **options)
+    assert done.returncode == status, done.stderr
+    assert "Traceback" not in done.stderr
+    return done
+
+
+def as_json(*arguments, **options):
+    return json.loads(bittrue(*arguments, "--json", **options).stdout, parse_constant=pytest.fail)
+
+
+def test_json_has_the_documented_keys_and_a_program_scores_as_its_model(tmp_path):
+    direct = as_json("simulate", MODEL, *DATA, *CALIB, "--bits", "5")
+    assert direct.keys() >= {"samples", "metric", "float", "quantized", "drop", "drop_interval", "mean_weight_bits"}
+    assert direct["layers"][0].keys() >= {"name", "weights", "activations", "accumulator", "sqnr_db", "saturated"}
+    bittrue("quantize", MODEL, *CALIB, "--bits", "5", "-o", program := tmp_path / "dé jà" / "p.bt")
+    assert as_json("simulate", program, *DATA)["quantized"] == direct["quantized"]
+    assert as_json("simulate", MODEL, *DATA, *CALIB[:2], "--plan", program.with_suffix(".toml")) == direct
+    assert as_json("check", program, *DATA)["mismatches"] == 0
+    for source in (MODEL, program):
+        found = as_json("inspect", source)
+        assert (found["parameters"], found["macs"], found["unsupported"]) == (7578, 343_840, [])
+
+
+def test_unsupported_nodes_and_names_that_would_steer_a_terminal(tmp_path):
+    net = Net()
+    onnx.save(net.model(net.Cos(net.Sin(net.input(3), name="\x1b[2J[red]"))), tmp_path / "m.onnx")
+    assert [node["operator"] for node in as_json("inspect", tmp_path / "m.onnx", status=1)["unsupported"]] == [
+        "Sin",
+        "Cos",
+    ]
+    assert "\\x1b[2J[red]" in bittrue("inspect", tmp_path / "m.onnx", status=1).stdout
+    assert "Cos" in bittrue("simulate", tmp_path / "m.onnx", *DATA, status=2).stderr
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["inspect", "none.onnx"], "no file"),
+        (["inspect", "cut.onnx"], "cut short"),
+        (["inspect", "notes.bt"], "damaged or is not a bittrue Program"),
+        (["simulate", MODEL, "--data", "none.npz"], "Cannot read none.npz"),
+        (["simulate", MODEL, "--data", "nan.npy"], "NaN or infinity"),
+        (["simulate", MODEL, "--data", "notes.bt"], "not a kind of data"),
+        (["simulate", MODEL, *DATA, "--bits", "99"], "from 1 to 32"),
+        (["simulate", MODEL, *DATA, "--backend", "cuda"], "no backend 'cuda'"),
+        (["simulate", MODEL, *DATA, "--report", "notes.bt"], "did not write"),
+        (["quantize", MODEL, "-o", "p.bt"], "--calib"),
+        (["quantize", MODEL, *CALIB, "-o", "notes.bt"], "did not write"),
+        (["quantize", MODEL, *CALIB, "-o", "notes.bt/p.bt"], "Cannot write"),
+        (["sweep", MODEL, *DATA, "--bits", "9..2"], "not a width"),
+    ],
+)
+def test_bad_input_exits_2_and_leaves_nothing(arguments, message, tmp_path):
+    (tmp_path / "cut.onnx").write_bytes(MODEL.read_bytes()[:9000])
+    (tmp_path / "notes.bt").write_text("mine")
+    np.save(tmp_path / "nan.npy", np.full((9, 28, 28), np.nan))
+    before = {path: path.read_bytes() for path in tmp_path.iterdir()}
+    done = bittrue(*arguments, status=2, cwd=tmp_path)
+    assert message in done.stderr
+    assert not done.stdout
+    assert {path: path.read_bytes() for path in tmp_path.iterdir()} == before
+
+
+def test_progress_goes_to_a_terminal_and_not_into_the_json():
+    ours, theirs = pty.openpty()
+    command = [sys.executable, "-m", "bittrue", "simulate", MODEL, *DATA, *CALIB, "--json"]
+    shown = b""
+    with subprocess.Popen(
+        command, stdout=subprocess.PIPE, stderr=theirs, env={**os.environ, "TERM": "xterm"}
+    ) as process:
+        os.close(theirs)
+        with pytest.raises(OSError, match="Input/output"):  # how a terminal says that the other end has closed
+            while True:
+                shown += os.read(ours, 4096)
+        assert json.load(process.stdout)["samples"] == 50
+    os.close(ours)
+    assert b"Simulating" in shown
+
+
+def test_the_demo_runs_from_a_wheel(tmp_path):
+    root, source = Path(__file__).parents[2], tmp_path / "source"
+    shutil.copytree(
+        root, source, symlinks=True, ignore=shutil.ignore_patterns(".*", "*.egg-info", "__pycache__", "bittrue-demo")
+    )
+    subprocess.run(
+        [sys.executable, "-m", "build", "--no-isolation", "--outdir", tmp_path, source], check=True, capture_output=True
+    )
+    [wheel] = tmp_path.glob("*.whl")
+    with zipfile.ZipFile(wheel) as archive:
+        archive.extractall(tmp_path / "site")
+        packed = {Path(name) for name in archive.namelist()}
+    for folder in ("bittrue", "golden", "graphs", "hdl", "sim"):
+        files = (path.relative_to(source) for path in (source / folder).rglob("*") if path.is_file())
+        assert {path if folder == "bittrue" else "bittrue" / path for path in files} <= packed
+    assert wheel.stat().st_size < 2_000_000
+    result = as_json("demo", cwd=tmp_path, env={**os.environ, "PYTHONPATH": str(tmp_path / "site")})
+    assert list((tmp_path / "site/bittrue/sim/engine").rglob("*.nbi")), "the wheel's own code must be what ran"
+    assert result["accuracy"]["8"]["quantized"] >= 88
+    assert (result["accuracy"]["8"]["samples"], result["cosim"]["mismatches"]) == (2000, 0)
