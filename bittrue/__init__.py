@@ -14,7 +14,7 @@ if TYPE_CHECKING:
     from bittrue.graphs.plan import Plan
     from bittrue.graphs.program import Program
     from bittrue.graphs.progress import show_progress
-    from bittrue.hardware import cosimulate, find_tools, write_verilog
+    from bittrue.hardware import cosimulate, find_tools, synthesize, update_weights, write_verilog
     from bittrue.inspection import inspect
     from bittrue.loading import load, read_data
     from bittrue.quantization import quantize, save
@@ -48,6 +48,8 @@ _MODULES = {
     "show_progress": "graphs.progress",
     "simulate": "simulation",
     "sweep": "exploration",
+    "synthesize": "hardware",
+    "update_weights": "hardware",
     "write_verilog": "hardware",
 }
 __all__ = [
@@ -74,6 +76,8 @@ __all__ = [
     "show_progress",
     "simulate",
     "sweep",
+    "synthesize",
+    "update_weights",
     "write_verilog",
 ]
 

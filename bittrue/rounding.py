@@ -26,7 +26,7 @@ def round_to(values: ArrayLike, format: str, rounding: str = "even", *, seed: in
     single = array.dtype == np.float32 and fits_float32
     if rounding != Rounding.STOCHASTIC:
         return rounder(np.asarray(array, np.float32 if single else np.float64, order="C"))
-    random = random_fractions((seed, 0), np.zeros(1, np.int64), (array.size,))
+    random = random_fractions(rounder.isa, (seed, 0), np.zeros(1, np.int64), (array.size,))
     return rounder(np.asarray(array, np.float64, order="C"), random).astype(np.float32 if single else np.float64)
 
 

@@ -23,7 +23,7 @@ from bittrue.sim.metrics import Number
 from bittrue.sim.trials import digest
 from bittrue.simulation import Simulation, batches, check_report, evaluate
 
-_MOST_VALIDATION = 2000
+_MOST_VALIDATION = 5000
 _ROUNDINGS = {"nearest": Rounding.EVEN, "stochastic": Rounding.STOCHASTIC}
 
 
@@ -45,7 +45,7 @@ def finetune(
     *,
     output: PathLike | None = None,
     epochs: int = 5,
-    learning_rate: float = 0.02,
+    learning_rate: float = 0.015,
     weight_rounding: str = "nearest",
     labels: PathLike | Array | None = None,
     limit: int | None = None,

@@ -1,5 +1,6 @@
 """Running a Graph in floating point, to calibrate it and to see each tensor as it was meant to be."""
 
+import functools
 import math
 from collections.abc import Collection, Iterator, Mapping, Sequence
 
@@ -73,8 +74,14 @@ def apply(op: FloatOp, inputs: Sequence[Array]) -> Array:
             )
             result = sums.transpose(1, 0, 2).reshape(len(x), *op.output_shape([x.shape[1:]]))
         case Pool(kind, window):
-            cells = windows(x, window, -np.inf if kind == "max" else 0)
-            result = cells.max(axis=(3, 4)) if kind == "max" else cells.sum(axis=(3, 4))
+            cells, combine = (
+                windows(x, window, -np.inf if kind == "max" else 0),
+                np.maximum if kind == "max" else np.add,
+            )
+            if math.prod(window.kernel) > math.prod(cells.shape[1:3]):
+                return np.asarray(combine.reduce(cells, axis=(3, 4)))
+            # Tap by tap, since NumPy reduces short strided axes slowly.
+            result = functools.reduce(combine, (cells[:, :, :, i, j] for i, j in np.ndindex(window.kernel)))
         case Sum(gains):
             result = sum(
                 (term * gain for term, gain in zip(inputs, gains.astype(x.dtype), strict=True)), x.dtype.type(0)

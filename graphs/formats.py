@@ -276,7 +276,7 @@ def _base_format(name: str, max_bits: int) -> Format:
     bits, signed = int(match[2]), match[1] == "s"
     require(1 <= bits <= max_bits, f"it has {bits} bits, and the limit is 1 to {max_bits}")
     if match[4]:
-        require(2.0**-MAX_FRACTION <= float(match[4]) <= 2.0**MAX_FRACTION, "its scale is out of range")
+        require(1e-37 < float(match[4]) < 1e37, "its scale is out of range")
         return Scaled(bits, signed, float(np.float32(match[4])), int(match[5] or 0))
     require(abs(int(match[3] or 0)) <= MAX_FRACTION, f"its fraction bits are past ±{MAX_FRACTION}")
     return Fixed(bits, signed, None if match[3] is None else int(match[3]))

@@ -40,7 +40,7 @@ def fit_layout(samples: Array, port: Port) -> Array:
         return samples
     if samples.ndim and _without_ones(given) == _without_ones(wanted):
         return samples.reshape(len(samples), *wanted)
-    if len(given) == len(wanted) > 1:
+    if len(given) == len(wanted) > (1 if port.channels_first else 2):
         moved = np.moveaxis(samples, -1, 1) if port.channels_first else np.moveaxis(samples, 1, -1)
         if moved.shape[1:] == wanted:
             return moved

@@ -1,6 +1,4 @@
-"""Which formats each tensor and each layer's weights may have: the Plan's word where it has one, or else the
-scheme's.
-"""
+"""The formats that each tensor and each layer's weights may have: the Plan's word, or else the scheme's."""
 
 from dataclasses import fields
 from typing import Any
@@ -18,6 +16,7 @@ _SKIP_BITS = 8
 _FAITHFUL_BITS = 16  # for what a quantised model leaves in float: its author meant it to be precise
 _FLOAT32_BITS = 24
 _TABLE_BITS = 16
+_KINDS = {"dynamic": Fixed, "fixed": Fixed, "minifloat": Minifloat, "pow2": Minifloat, "scaled": Scaled}
 _WEIGHT_KEYS = ("weights", "weight_bits", "weight_scales")
 _OUTPUT_KEYS = ("activations", "act_bits", "rounding", "skip")
 
@@ -201,13 +200,14 @@ class Choices:
                     self.per_tensor(node)
             if node.name in self.splits:
                 self.operand(node, True)
-            if not node.grid and (not _passes_values(node) or self.is_pinned(node) or len(node.inputs) > 1):
+            if not node.grid and (not _passes_values(node) or self.is_pinned(node)):
                 self.output(node, True), self.rounding(node)
             elif node.name in self.splits:
                 self._first(node, "skip"), self.rounding(node)
         # `bits` stands for "whatever is left", and a quantised model may leave nothing.
         exempt = {"bits"} if self.graph.is_quantized else set()
-        exempt |= {"scheme"} if self.plan.scheme == "fixed" and (self.plan.weights or self.plan.activations) else set()
+        if isinstance(self.plan.weights or self.plan.activations, _KINDS[self.plan.scheme or "dynamic"]):
+            exempt.add("scheme")  # it only repeats what the formats say
         general = [field.name for field in fields(LayerPlan) if field.name != "skip"]
         given: list[tuple[str | None, str]] = [
             (None, key)

@@ -176,7 +176,7 @@ class _Lowering:
 
     def _gain_bits(self, format: Format) -> int:
         """Enough that a multiplier's own error is well under the output's step."""
-        return _GIVEN_GAIN_BITS if self.graph.is_quantized else max(format.precision or format.bits, 8) + 4
+        return _GIVEN_GAIN_BITS if self.graph.is_quantized else max(format.bits, 8) + 4
 
     def _formats(self, node: Node, signed: bool, as_operand: bool = False) -> list[Format]:
         choices = self.choices

@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import replace
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 
@@ -32,8 +33,17 @@ class Quantizer:
         self.count = len(next(iter(samples.values())))
 
     def program(self, plan: Plan) -> Program:
-        programs = [lower(self.calibration(each), each, self.threads) for each in self.alternatives(plan)]
-        return max(programs, key=self._fidelity) if len(programs) > 1 else programs[0]
+        best, *others = self.alternatives(plan)
+        if others:
+            # Judged with exact sums, so that asking for a datapath changes no other choice.
+            tried = [(each, self._lower(_with_exact_sums(each))) for each in (best, *others)]
+            best, program = max(tried, key=lambda pair: self._fidelity(pair[1]))
+            if best == _with_exact_sums(best):
+                return program
+        return self._lower(best)
+
+    def _lower(self, plan: Plan) -> Program:
+        return lower(self.calibration(plan), plan, self.threads)
 
     def calibration(self, plan: Plan) -> Calibration:
         return self._equalized if plan.equalize else self._plain
@@ -77,9 +87,7 @@ class Quantizer:
         return noise.db
 
     def _single_formats(self, plan: Plan, choices: Choices) -> list[Plan]:
-        """Plain fixed point: one format for the network or, if their widths differ, one for weights and one for
-        tensors.
-        """
+        """Plain fixed point: one format for weights and tensors or, if their widths differ, one for each."""
         graph, spreads = self.graph, self.calibration(plan).spreads
         convs = [node for node in graph.nodes if isinstance(node.op, Conv) and not node.weight_format]
         kinds: dict[str, list[Spread]] = {"weights": [], "activations": []}
@@ -107,6 +115,11 @@ class Quantizer:
             replace(plan, **spent | {key: Fixed(bits, True, fractions[key] + more) for key, bits in free.items()})  # type: ignore[arg-type]
             for more in tries
         ]
+
+
+def _with_exact_sums(plan: Plan) -> Plan:
+    exact: dict[str, Any] = dict.fromkeys(("accumulator", "products", "group", "accumulator_rounding"))
+    return replace(plan, layers={name: replace(layer, **exact) for name, layer in plan.layers.items()}, **exact)
 
 
 def _best_fraction(spreads: list[Spread], bits: int, literal: bool) -> int:

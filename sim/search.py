@@ -25,7 +25,8 @@ Variable = tuple[str, str]
 _WIDTHS = (16, 12, 8, 7, 6, 5, 4, 3, 2, 1)
 _ABLATION_VALUES, _ABLATION_MACS = 2**25, 2**32
 _OPERATIONS_SHARE = 0.02  # when weight bits are what counts, activations still give up bits that cost next to nothing
-_ONE_SIDED = 1.645 / 1.96  # of a 95% interval's half, for a bound that holds 95% of the time
+# From half of a 95% interval to a one-sided 95% bound on the drop of as many other samples, which have their own error.
+_MARGIN = 1.645 / 1.96 * math.sqrt(2)
 
 
 @dataclass(frozen=True)
@@ -207,5 +208,5 @@ def _judge(trials: Trials, plan: Plan, max_drop: float) -> Found:
 def _found(plan: Plan, result: Result, max_drop: float) -> Found:
     if result["drop_interval"] is None:
         raise InputError("A drop in accuracy needs labels or targets, and a few samples. Add them to the data.")
-    margin = (result["drop_interval"][1] - result["drop"]) * _ONE_SIDED
+    margin = (result["drop_interval"][1] - result["drop"]) * _MARGIN
     return Found(plan, result["drop"] + margin <= max_drop, result["drop"], margin)

@@ -126,7 +126,7 @@ def finetune(
     data: Data,
     output: ProgramOutput,
     epochs: Annotated[int, typer.Option(help="Passes over the training samples.", metavar="N")] = 5,
-    learning_rate: Annotated[float, typer.Option(help="In steps of the weights' format.", metavar="RATE")] = 0.02,
+    learning_rate: Annotated[float, typer.Option(help="In steps of the weights' format.", metavar="RATE")] = 0.015,
     weight_rounding: Annotated[
         str, typer.Option(help="While training: nearest or stochastic.", metavar="MODE")
     ] = "nearest",

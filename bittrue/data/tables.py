@@ -76,9 +76,7 @@ class _Table:
     separator: str
     rows: Iterator[Row]
     marks: dict[str, tuple[int, str]] = field(default_factory=dict)
-    """For each of "." and ",", a line and a cell where it was used, preferring one that shows it to be a decimal
-    mark.
-    """
+    """For "." and ",", a line and a cell that uses it: if possible, one in which it must be a decimal mark."""
 
     def contents(self, port: Port | None) -> Contents:
         header, first = self._start()

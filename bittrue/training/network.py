@@ -176,10 +176,16 @@ class Layer(nn.Module):
         )
 
     @torch.no_grad()
-    def confine(self) -> None:
-        """Keep shadow weights where a small change can still change their value."""
-        if self.step.weight_format:
-            self.weights.copy_(self._steps() / self.reach)
+    def settle(self, pull: float) -> None:
+        """Keep shadow weights within the format, and move each a share `pull` of the way to its rounded value.
+
+        Otherwise those that hardly matter drift to a boundary, and flip back and forth there, which is only noise.
+        """
+        if format := self.step.weight_format:
+            steps = self._steps()
+            self.weights.copy_(
+                torch.lerp(steps, _rounded(steps, format, Rounding.EVEN).to(steps.dtype), pull) / self.reach
+            )
 
     def learnt(self) -> Step:
         step = self.step

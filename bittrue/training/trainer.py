@@ -2,7 +2,7 @@
 
 import json
 import math
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -30,6 +30,8 @@ from bittrue.training.network import Network
 
 _BATCH, _BATCH_VALUES = 64, 2**25
 _TEMPERATURE = 2.0
+_PULL = 0.2
+_LOOKS = 4  # at the validation samples, in each epoch
 _SHIFT = 16  # images move by up to this fraction of their size
 
 
@@ -74,19 +76,19 @@ class Trainer:
             best, program, done = resumed
             notify(f"Resuming after epoch {done}.")
         for epoch in range(done + 1, self.settings.epochs + 1):
-            self._epoch(epoch)
-            learnt = self.network.learnt()
-            standing = self._validate(learnt, epoch)[1]
+            for learnt in self._epoch(epoch):
+                standing = self._validate(learnt, epoch)[1]
+                if standing.score >= self.first.score and standing.closeness > best.closeness:
+                    best, program = standing, learnt
             notify(
                 f"Epoch {epoch} of {self.settings.epochs}: {standing.score:.2f} on the validation samples, from "
                 f"{self.first.score:.2f}."
             )
-            if standing.score >= self.first.score and standing.closeness > best.closeness:
-                best, program = standing, learnt
             self._store(checkpoint, program, best, epoch)
         return program, best
 
-    def _epoch(self, epoch: int) -> None:
+    def _epoch(self, epoch: int) -> Iterator[Program]:
+        """One pass over the samples, and the Program at a few points of it."""
         rng = np.random.default_rng([self.settings.seed, epoch])
         torch.manual_seed(int(rng.integers(2**31)))
         parts = np.array_split(rng.permutation(self.training), math.ceil(len(self.training) / self.batch))
@@ -102,8 +104,10 @@ class Trainer:
                     loss.backward()  # type: ignore[no-untyped-call]
                     self.optimizer.step()
                 for layer in self.network.layers:
-                    layer.confine()
+                    layer.settle(min(rate * _PULL, 1))
                 advance(len(part))
+                if (len(parts) - 1 - number) % math.ceil(len(parts) / _LOOKS) == 0:
+                    yield self.network.learnt()
 
     def _loss(self, indices: Array, rng: np.random.Generator) -> torch.Tensor:
         samples, truth, metric = self.data.samples(indices), self.data.truth(indices), self.scorer.metric

@@ -20,7 +20,7 @@ class ByteSteps:
         self.schedule, self._machine = Schedule(program, wanted, INSTRUCTION_SETS[isa]), compile_machine(isa)
         self._arenas: list[Array] = []
 
-    def __call__(self, values: Mapping[str, Array]) -> dict[str, Array]:
+    def __call__(self, values: Mapping[str, Array], frames: Array) -> dict[str, Array]:
         """The wanted tensors, from the inputs' values by tensor name, each in its port's layout."""
         schedule, count, inputs = self.schedule, len(values[self.names[0]]), []
         for name, buffer in zip(self.names, schedule.inputs, strict=True):
@@ -28,7 +28,7 @@ class ByteSteps:
             stored = np.ascontiguousarray(x, buffer.coding.dtype)
             inputs.append(stored + stored.dtype.type(-buffer.coding.base) if buffer.coding.base else stored)
         outputs = [np.zeros((count, *buffer.shape), buffer.coding.dtype) for buffer in schedule.outputs.values()]
-        addresses = np.array([array.ctypes.data for array in inputs + outputs], np.int64)
+        addresses = np.array([array.ctypes.data for array in (*inputs, *outputs, frames)], np.int64)
         try:
             arena = self._arenas.pop()
         except IndexError:

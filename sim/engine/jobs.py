@@ -97,7 +97,7 @@ def tile_jobs(step: Step, inputs: Sequence[Buffer], output: Buffer, isa: Instruc
         correction = SIGN_BIT + x.coding.base if takes_maximum else 0
     else:
         job, correction = _products(step, inputs, taps, isa, narrow)
-        narrow &= job["pass_count"] == 1
+        narrow &= job["pass_count"] == 1 and not job["paired"]
     constants, kinds = _constants(step, correction, narrow, isa.lanes)
     row = constants[0].nbytes
     samples = np.arange(x.samples)[:, None, None]
@@ -106,15 +106,18 @@ def tile_jobs(step: Step, inputs: Sequence[Buffer], output: Buffer, isa: Instruc
         samples * output.sample_stride + output.pixels(*map(np.arange, step.shape[:2])),
         (4 + 2 * kinds) * row,
     )
-    # The last tile repeats its last pixel.
-    table = np.pad(np.reshape(offsets, (3, -1)), [(0, 0), (0, -offsets[0].size % isa.pixels)], "edge")
+    if step.requantizer.rounding is Rounding.STOCHASTIC:
+        indices = np.arange(origins.size).reshape(origins.shape) * step.shape[2]
+        seed, layer = step.requantizer.key
+        job |= {"draws": _in_tiles(np.broadcast_arrays(samples, indices), isa), "seed": seed, "layer": layer}
     low, high = step.rounded_range
     yield job | {
         "count": origins.size,
-        "table": table.reshape(3, -1, isa.pixels).transpose(1, 0, 2).astype(np.int32),
+        "table": _in_tiles(offsets, isa),
         "target": output.start,
         "target_stride": output.plane_stride,
         "narrow": narrow,
+        "plain": bool(kinds.size == 1 and (step.requantizer.multiplier == 1).all()),
         "constants": constants,
         "row": row,
         "low": low,
@@ -123,6 +126,12 @@ def tile_jobs(step: Step, inputs: Sequence[Buffer], output: Buffer, isa: Instruc
         "planes": output.coding.planes,
         "precision": step.format.precision or 0,
     }
+
+
+def _in_tiles(columns: Sequence[Array], isa: InstructionSet) -> Array:
+    """Numbers for each pixel, as [tile][column][pixel]. The last tile repeats its last pixel."""
+    table = np.pad(np.reshape(columns, (len(columns), -1)), [(0, 0), (0, -columns[0].size % isa.pixels)], "edge")
+    return table.reshape(len(columns), -1, isa.pixels).transpose(1, 0, 2).astype(np.int32)
 
 
 def _runs(targets: Array, sources: Array) -> Array:
@@ -158,7 +167,7 @@ def _selection(step: Step, inputs: Sequence[Buffer], taps: Array, isa: Instructi
         )
         for number, x in enumerate(inputs)
     ]
-    job = _loops(blocks, passes, [taps + x.start for x in inputs])
+    job = _loops(blocks, passes, [taps + x.start for x in inputs]) | {"shifts": np.zeros(1, np.int64)}
     if not isinstance(step.op, Lookup):
         return job | {"kind": machine.PRODUCT if isinstance(step.op, Product) else machine.MAXIMUM}
     codes = np.arange(inputs[0].coding.base, step.inputs[0].high + 1)
@@ -197,29 +206,41 @@ def _products(
         for x, w in zip(inputs, weights, strict=True)
         for plane in range(x.coding.planes)
     ]
+    # Few channels leave a tile's second vector free, so it takes the next byte of their weights.
+    paired = bool(shared and groups == 1 and channels <= isa.lanes and (weights[0] != weights[0].astype(np.int8)).any())
     if not shared and (narrow or _largest_sum(passes) < SIGN_BIT):
         merged = np.concatenate([p.weights.astype(np.int64) << p.shift for p in passes], axis=1)
         passes = [_Pass(np.concatenate([p.taps for p in passes]), merged, 0)]
     else:
-        passes = list(_joined([part for whole in passes for part in _byte_passes(whole)])) or [passes[0]]
+        passes = list(_joined([part for whole in passes for part in _byte_passes(whole, isa.lanes * paired)])) or [
+            passes[0]
+        ]
     all_weights = np.concatenate([p.weights.astype(np.int8 if shared else np.int32) for p in passes], axis=1)
-    width, per_group = isa.lanes * (2 if shared else 1), channels // groups
+    width, per_group = isa.lanes * (2 if shared else 1), len(all_weights) // groups
     blocks, packed, size = [], [], 0
     for group in range(groups):
         for first in range(group * per_group, (group + 1) * per_group, width):
             count = min(width, (group + 1) * per_group - first)
-            blocks.append((first, count, group * inputs[0].shape[2] // groups if shared else first, size))
+            blocks.append(
+                (first, min(count, channels), group * inputs[0].shape[2] // groups if shared else first, size)
+            )
             packed.append(np.zeros((all_weights.shape[1], count + -count % isa.lanes), np.int32))
             packed[-1][:, :count] = np.ascontiguousarray(all_weights[first : first + count]).view(np.int32)[..., 0].T
             size += packed[-1].nbytes
     firsts = np.cumsum([0, *(p.taps.size for p in passes)])
     rows = [
-        (int(first), p.taps.size, p.shift, p.upper_plane, inputs[0].plane_stride)
+        (int(first), p.taps.size, 0, p.upper_plane, inputs[0].plane_stride)
         for first, p in zip(firsts, passes, strict=False)
     ]
     kind = machine.DOT if shared else machine.LANEWISE
     job = _loops(blocks, rows, [p.taps for p in passes])
-    return job | {"kind": kind, "weights": np.concatenate(packed, axis=None)}, correction
+    shifts = np.array([p.shift + 8 * byte for p in passes for byte in range(1 + paired)])
+    return job | {
+        "kind": kind,
+        "paired": paired,
+        "shifts": shifts,
+        "weights": np.concatenate(packed, axis=None),
+    }, correction
 
 
 def _largest_sum(passes: Sequence[_Pass]) -> float:
@@ -239,15 +260,20 @@ def _in_fours(offsets: Array, weights: Array) -> tuple[Array, Array]:
     return offsets[byte == 0], rows.reshape(len(weights), -1, 4)
 
 
-def _byte_passes(whole: _Pass) -> Iterator[_Pass]:
-    """Passes with weights of one signed byte, and without idle taps."""
+def _byte_passes(whole: _Pass, pair_at: int) -> Iterator[_Pass]:
+    """Passes with weights of one signed byte, and without idle taps. Channels from `pair_at` get the next byte."""
     rest, shift = whole.weights, whole.shift
     while rest.any():
-        byte = rest.astype(np.int8)
-        used = np.flatnonzero(np.any(np.any(byte, axis=0), axis=1))
-        kept = byte if used.size == whole.taps.size else byte.take(used, axis=1)
+        parts = []
+        for _ in range(2 if pair_at else 1):
+            parts.append(rest.astype(np.int8))
+            rest = (rest.astype(np.promote_types(rest.dtype, np.int16)) >> 8) + (parts[-1] < 0)
+        gap = np.zeros((max(pair_at - len(rest), 0), *rest.shape[1:]), np.int8)
+        bytes_ = np.concatenate([parts[0], gap, *parts[1:]])
+        used = np.flatnonzero(np.any(np.any(bytes_, axis=0), axis=1))
+        kept = bytes_ if used.size == whole.taps.size else bytes_.take(used, axis=1)
         yield _Pass(whole.taps[used], kept, shift, whole.upper_plane)
-        rest, shift = (rest.astype(np.promote_types(rest.dtype, np.int16)) >> 8) + (byte < 0), shift + 8
+        shift += 8 * len(parts)
 
 
 def _joined(passes: Sequence[_Pass]) -> Iterator[_Pass]:
@@ -263,7 +289,8 @@ def _fits_32_bits(step: Step) -> bool:
     """Then anything on the way may wrap around: the value that is rounded is still right."""
     (least, greatest), r = step.scaled_range, step.requantizer
     top = max(int(greatest.max(initial=0)) + (1 << int(r.shift.max())), step.output.high)
-    return not step.format.precision and least.min() >= -SIGN_BIT and top < SIGN_BIT
+    plain = not step.format.precision and r.rounding is not Rounding.STOCHASTIC
+    return plain and least.min() >= -SIGN_BIT and top < SIGN_BIT
 
 
 def _constants(step: Step, correction: Array | int, narrow: bool, lanes: int) -> tuple[Array, Array]:

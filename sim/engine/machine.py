@@ -33,12 +33,15 @@ _FIELDS = {
     "width": "bytes of each value in that array",
     "blocks": "address of rows of (first channel, channels, input offset, address of weights)",
     "block_count": "",
-    "passes": "address of rows of (first tap, taps, shift or base, planes or offset of an upper plane, plane stride)",
+    "passes": "address of rows of (first tap, taps, a factor's base, planes or offset of an upper plane, plane stride)",
     "pass_count": "",
+    "paired": "whether a pass's second vector is the next byte of the first one's weights",
+    "shifts": "address of the power of two that each pass counts for, or each vector of it if paired",
     "taps": "address of the taps' offsets",
     "lookup": "address of the table",
     "lookup_last": "its last index",
     "narrow": "whether everything fits 32 bits",
+    "plain": "whether the requantiser has no multiplier, and one offset for all pixels",
     "constants": "address of the requantiser's rows",
     "row": "bytes in each of them",
     "low": "",
@@ -46,6 +49,9 @@ _FIELDS = {
     "base": "",
     "planes": "of the output",
     "precision": "significant bits, or 0",
+    "draws": "for stochastic rounding, address of tiles of each pixel's sample and index; otherwise 0",
+    "seed": "",
+    "layer": "",
 }
 JOB = np.dtype([(name, np.int64) for name in _FIELDS])
 
@@ -90,11 +96,11 @@ def _move(isa: str, job: Any, arena: int, arrays: Array, first: int, samples: in
 
 
 @_part
-def _compute(isa: str, lanes: int, pixels: int, job: Any, arena: int, samples: int) -> None:
+def _compute(isa: str, lanes: int, pixels: int, job: Any, arena: int, frames: int, samples: int) -> None:
     blocks, passes = at(job.blocks, np.int64), at(job.passes, np.int64)
     sums, totals = at(arena + TOTALS_BYTES, np.int32), at(arena, np.int64)
     kind, narrow, tile_count = job.kind, job.narrow, (samples * job.count + pixels - 1) // pixels
-    pass_count = job.pass_count
+    pass_count, plain, paired, vector_bytes = job.pass_count, job.plain, job.paired, pixels * lanes * 4
     # A minifloat's upper planes are mostly headroom. Their passes come last, and go if they have only zeros to read.
     while kind == DOT and pass_count > 1 and passes[5 * pass_count - 2]:
         plane, seen = at(arena + passes[5 * pass_count - 2], np.uint8), np.uint8(0)
@@ -107,13 +113,13 @@ def _compute(isa: str, lanes: int, pixels: int, job: Any, arena: int, samples: i
         for block in range(job.block_count):
             channel, channels = blocks[4 * block], blocks[4 * block + 1]
             x, weights = arena + blocks[4 * block + 2], blocks[4 * block + 3]
-            vectors = 1 + (channels > lanes)
+            vectors = 1 + (channels > lanes) + paired
             for number in range(start, min(start + _TILES_AT_ONCE, tile_count)):
                 tile = job.table + number * pixels * 12
                 for p in range(pass_count):
-                    tap, count, shift = passes[5 * p], passes[5 * p + 1], passes[5 * p + 2]
+                    tap, count, base = passes[5 * p], passes[5 * p + 1], passes[5 * p + 2]
                     where = (
-                        arena + TOTALS_BYTES + (p * PASS_BYTES if kind <= LANEWISE else 0),
+                        arena + TOTALS_BYTES + (p * 2 * vector_bytes if kind <= LANEWISE else 0),
                         x,
                         tile,
                         job.taps + tap * 4,
@@ -134,12 +140,12 @@ def _compute(isa: str, lanes: int, pixels: int, job: Any, arena: int, samples: i
                             totals[i] = table[min(sums[i] + SIGN_BIT, last)]
                     elif kind == PRODUCT:
                         for i in range(pixels * lanes):
-                            totals[i] = (sums[i] + SIGN_BIT + shift) * (totals[i] if p else 1)
-                for vector in range(vectors):
+                            totals[i] = (sums[i] + SIGN_BIT + base) * (totals[i] if p else 1)
+                for vector in range(vectors - paired):
                     size, skipped = 4 if narrow else 8, vector * lanes
                     own = arena + TOTALS_BYTES + skipped * pixels * 4
                     if not narrow and kind <= MAXIMUM:
-                        tiles.combine(isa, (arena, own, PASS_BYTES, job.passes + 16, 40, pass_count))
+                        tiles.combine(isa, (arena, own, vector_bytes * (2 - paired), job.shifts, pass_count << paired))
                     arguments = (
                         own if narrow else arena,
                         arena + job.target + channel + skipped,
@@ -153,18 +159,29 @@ def _compute(isa: str, lanes: int, pixels: int, job: Any, arena: int, samples: i
                         job.planes,
                         job.target_stride,
                         job.precision,
+                        job.draws + number * pixels * 8,
+                        frames,
+                        channel + skipped,
+                        job.seed,
+                        job.layer,
                     )
-                    if narrow:
+                    if narrow and plain:
+                        tiles.requantize_32_plain(isa, arguments)
+                    elif narrow:
                         tiles.requantize_32(isa, arguments)
+                    elif job.draws:
+                        tiles.requantize_stochastic(isa, arguments)
                     elif job.precision:
                         tiles.requantize_minifloat(isa, arguments)
+                    elif plain:
+                        tiles.requantize_64_plain(isa, arguments)
                     else:
                         tiles.requantize_64(isa, arguments)
 
 
 @cache
 def compile_machine(isa: str) -> Callable[[Array, int, Array, int, int], int]:
-    """`run(jobs, arena address, addresses of the input and output arrays, samples, samples in a block)`."""
+    """`run(jobs, arena address, addresses of the input, output and frame arrays, samples, samples in a block)`."""
     lanes, pixels = INSTRUCTION_SETS[isa].lanes, INSTRUCTION_SETS[isa].pixels
     stamp = source_stamp()
 
@@ -174,7 +191,7 @@ def compile_machine(isa: str) -> Callable[[Array, int, Array, int, int], int]:
                 if job.kind >= COPY:
                     _move(isa, job, arena, arrays, first, min(block, samples - first))
                 else:
-                    _compute(isa, lanes, pixels, job, arena, min(block, samples - first))
+                    _compute(isa, lanes, pixels, job, arena, arrays[-1] + 8 * first, min(block, samples - first))
         return stamp
 
     return compile_cached(run, isa, numba.from_dtype(JOB)[::1], numba.int64, numba.int64[::1], numba.int64, numba.int64)

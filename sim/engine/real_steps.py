@@ -56,7 +56,9 @@ class RealStep:
 
     def __call__(self, inputs: Sequence[Array], frames: Array, record: SumRecord | None = None) -> Array:
         step, r = self.step, self.step.requantizer
-        random = random_fractions(r.key, frames, step.shape) if r.rounding is Rounding.STOCHASTIC else None
+        random = (
+            random_fractions(self.round.isa, r.key, frames, step.shape) if r.rounding is Rounding.STOCHASTIC else None
+        )
         if isinstance(step.op, Conv) and not self.convolve:
             everything = np.ones((len(frames), *step.shape), bool)
             return recompute(step, inputs, everything, random, record).reshape(everything.shape)
@@ -121,11 +123,11 @@ def _largest(*arrays: Array) -> float:
 
 def _common_bit(size: Array, tensor: Tensor) -> int:
     """A bit below which all these values are zero. A minifloat has only so many bits under its first."""
-    precision, least = (
-        tensor.format.precision,
-        size.min(initial=np.inf, where=size > 0) if tensor.format.precision else 0,
-    )
-    return max(math.frexp(min(least, 2.0**400))[1] - precision, 0) if precision else 0
+    if not tensor.format.precision:
+        return 0
+    # Magnitudes are in the order of their bits, and taking one away sends zero to the far end.
+    least = int((size.view(np.uint64) - np.uint64(1)).min(initial=2**63)) + 1
+    return min(max((least >> 52) - 1022 - tensor.format.precision, 0), 400)
 
 
 def _significant_bits(format: Format) -> int:

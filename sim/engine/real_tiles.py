@@ -8,7 +8,8 @@ from collections.abc import Callable, Iterator
 
 from llvmlite import ir
 
-from bittrue.sim.engine.tiles import kernel
+from bittrue.graphs.rounding import RANDOM_BITS
+from bittrue.sim.engine.tiles import kernel, random_bits
 from bittrue.sim.engine.vectors import I64, InstructionSet, Value, Variable
 
 F32, F64 = ir.FloatType(), ir.DoubleType()
@@ -283,3 +284,12 @@ def _rounder(element: ir.Type, stochastic: bool) -> Callable[..., None]:
 
 round_doubles, round_singles = kernel(_rounder(F64, False)), kernel(_rounder(F32, False))
 round_stochastically = kernel(_rounder(F64, True))
+
+
+@kernel
+def draw(isa: InstructionSet, target: Value, count: Value, frame: Value, seed: Value, layer: Value) -> None:
+    """Stochastic rounding's fractions for one frame's first `count` whole vectors of values."""
+    with count.times() as i:
+        bits = random_bits(frame, i * isa.lanes, seed, layer, isa.lanes)
+        fractions = Real(i.builder, i.builder.sitofp(bits.ir, ir.VectorType(F64, isa.lanes))) * 2.0**-RANDOM_BITS
+        (target + i * isa.lanes * 8).store(fractions)

@@ -13,7 +13,7 @@ from bittrue.graphs.datapath import Register
 from bittrue.graphs.formats import Format, Minifloat
 from bittrue.graphs.ops import Array, Conv
 from bittrue.graphs.program import Step
-from bittrue.graphs.rounding import RANDOM_BITS, Rounding
+from bittrue.graphs.rounding import Rounding
 from bittrue.sim.engine import real_tiles as tiles
 from bittrue.sim.engine.machine import compile_cached, source_stamp
 from bittrue.sim.engine.memory import aligned
@@ -55,7 +55,7 @@ class Rounder:
     def __init__(
         self, isa: str, format: Format, rounding: Rounding, low: float, high: float, step: float = 1.0
     ) -> None:
-        self.lanes, self._run = INSTRUCTION_SETS[isa].lanes // 2, _compile_rounder(isa)
+        self.isa, self.lanes, self._run = isa, INSTRUCTION_SETS[isa].lanes // 2, _compile_rounder(isa)
         rules, self.flags = _rules(format, step, float(low) * step, float(high) * step, rounding)
         self.rules = aligned(rules[:, None].repeat(self.lanes, axis=1))
 
@@ -64,12 +64,23 @@ class Rounder:
         out = np.empty_like(values) if out is None else out
         whole = values.size - values.size % self.lanes
         flat = [array.reshape(-1) for array in (out, values, *([] if random is None else [random]))]
-        tails = [np.resize(array[whole:], self.lanes) for array in flat]
-        for arrays, count in ((flat, whole // self.lanes), (tails, 1)):
-            target, source, *chance = (array.ctypes.data for array in arrays)
-            self._run(target, source, count, self.rules.ctypes.data, self.flags, sum(chance), values.itemsize)
-        flat[0][whole:] = tails[0][: values.size - whole]
+        self._round_vectors(flat)
+        if whole < values.size:
+            self._round_vectors(tails := [np.resize(array[whole:], self.lanes) for array in flat])
+            flat[0][whole:] = tails[0][: values.size - whole]
         return out
+
+    def _round_vectors(self, arrays: list[Array]) -> None:
+        target, source, *random = (array.ctypes.data for array in arrays)
+        self._run(
+            target,
+            source,
+            arrays[0].size // self.lanes,
+            self.rules.ctypes.data,
+            self.flags,
+            sum(random),
+            arrays[0].itemsize,
+        )
 
 
 class Convolver:
@@ -211,40 +222,21 @@ def _compile_convolver(isa: str) -> Callable[..., int]:
     return compile_cached(convolve, isa, plane, numba.int64, integers, integers, cube, cube, plane, *[numba.int64] * 5)
 
 
-def random_fractions(key: tuple[int, int], frames: Array, shape: tuple[int, ...]) -> Array:
+def random_fractions(isa: str, key: tuple[int, int], frames: Array, shape: tuple[int, ...]) -> Array:
     """Stochastic rounding's numbers, from 0 up to 1, for each frame and each value of a tensor."""
-    fractions = np.empty((len(frames), math.prod(shape)))
-    _compile_threefry()(fractions, frames, *key)
-    return fractions.reshape(-1, *shape)
+    size, lanes = math.prod(shape), INSTRUCTION_SETS[isa].lanes
+    fractions = np.empty(len(frames) * size + lanes)  # each frame's last vector runs over into the next
+    for number, frame in enumerate(frames.tolist()):
+        _compile_draw(isa)(fractions.ctypes.data + 8 * number * size, -(-size // lanes), frame, *key)
+    return fractions[:-lanes].reshape(len(frames), *shape)
 
 
 @cache
-def _compile_threefry() -> Callable[..., int]:
-    def threefry(fractions: Any, frames: Any, seed: int, layer: int) -> int:
-        """Threefry-2x32-13, with (frame, index) as its counter. In 32 bits throughout, so that it vectorises."""
-        word = np.uint32
-        third = seed ^ layer ^ 0x1BD11BDA
-        for n in range(len(frames)):
-            first = word(frames[n] + seed)
-            for i in range(fractions.shape[1]):
-                a, b = _four_rounds(first, word(i + layer), 13, 15, 26, 6)
-                a, b = _four_rounds(word(a + layer), word(b + third + 1), 17, 29, 16, 24)
-                a, b = _four_rounds(word(a + third), word(b + seed + 2), 13, 15, 26, 6)
-                fractions[n, i] = np.int32(word(a + seed + b + layer + 3) >> 32 - RANDOM_BITS) * 2.0**-RANDOM_BITS
-        return 0
+def _compile_draw(isa: str) -> Callable[..., int]:
+    stamp = source_stamp()
 
-    return compile_cached(threefry, "any", numba.float64[:, ::1], numba.int64[::1], numba.int64, numba.int64)
+    def draw(target: int, count: int, frame: int, seed: int, layer: int) -> int:
+        tiles.draw(isa, (target, count, frame, seed, layer))
+        return stamp
 
-
-@numba.njit(inline="always")
-def _four_rounds(a: Any, b: Any, first: int, second: int, third: int, fourth: int) -> tuple[Any, Any]:
-    a, b = _mix(a, b, first)
-    a, b = _mix(a, b, second)
-    a, b = _mix(a, b, third)
-    return _mix(a, b, fourth)
-
-
-@numba.njit(inline="always")
-def _mix(a: Any, b: Any, rotation: int) -> tuple[Any, Any]:
-    total = np.uint32(a + b)
-    return total, np.uint32((b << rotation | b >> 32 - rotation) ^ total)
+    return compile_cached(draw, isa, *[numba.int64] * 5)

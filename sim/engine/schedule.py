@@ -10,7 +10,7 @@ from bittrue.graphs.errors import InputError
 from bittrue.graphs.formats import MAX_BITS, Minifloat, Scaled
 from bittrue.graphs.ops import Array, Conv, Lookup, Move, Pool, Shape, Sum
 from bittrue.graphs.program import Program, Requantizer, Step, Tensor
-from bittrue.graphs.rounding import Rounding
+from bittrue.graphs.rounding import RANDOM_BITS, Rounding
 from bittrue.sim.engine import machine
 from bittrue.sim.engine.jobs import Job, copy_jobs, most_passes, tile_jobs, transfer_jobs
 from bittrue.sim.engine.memory import Buffer, Coding, aligned, allocate
@@ -99,9 +99,9 @@ def fits_bytes(step: Step) -> bool:
     span = max(x.high for x in step.inputs) - min(x.low for x in step.inputs)
     flushes = isinstance(step.format, Minifloat) and not step.format.subnormals
     by_ordinal = isinstance(step.op, Lookup) and step.inputs[0].format.precision
-    return not (
-        span >= 2**32 or flushes or by_ordinal or step.format.wrap or step.requantizer.rounding is Rounding.STOCHASTIC
-    )
+    r = step.requantizer
+    draws_too_wide = r.rounding is Rounding.STOCHASTIC and (step.format.precision or r.shift.max() > 62 - RANDOM_BITS)
+    return not (span >= 2**32 or flushes or by_ordinal or step.format.wrap or draws_too_wide)
 
 
 def _tasks(step: Step, inputs: list[Buffer], output: Buffer) -> Iterator[_Task]:

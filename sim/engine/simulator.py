@@ -129,7 +129,7 @@ class Simulator:
             values[source.tensor.name] = encoded if self._all_bytes else source.port.store(encoded)
         for stage, spent in stages:
             if isinstance(stage, ByteSteps):
-                values |= stage(values)
+                values |= stage(values, frames[part])
             else:
                 name = stage.step.name
                 if self.records is not None and not stage.step.is_exact:

@@ -12,6 +12,7 @@ import numba
 from llvmlite import ir
 from numba.extending import intrinsic
 
+from bittrue.graphs.rounding import RANDOM_BITS
 from bittrue.sim.engine.vectors import I8, I32, I64, INSTRUCTION_SETS, InstructionSet, Value, Variable
 
 SIGN_BIT = 2**31
@@ -107,22 +108,33 @@ def maximum(
 
 
 @kernel
-def combine(
-    isa: InstructionSet, totals: Value, sums: Value, stride: Value, shifts: Value, step: Value, count: Value
-) -> None:
-    """One vector's 64-bit `totals` from `count` passes' `sums`, which are `stride` apart as their `shifts` are
-    `step`.
-    """
+def combine(isa: InstructionSet, totals: Value, sums: Value, stride: Value, shifts: Value, count: Value) -> None:
+    """One vector's 64-bit `totals` from `count` passes' `sums`, which are `stride` apart."""
     results = [Variable(totals.constant(I64, [0] * isa.lanes)) for _ in range(isa.pixels)]
     with count.times() as number:
-        shift = (shifts + number * step).load(I64)
+        shift = (shifts + number * 8).load(I64)
         for pixel, result in enumerate(results):
             result.value += (sums + number * stride + pixel * isa.lanes * 4).load(I32, isa.lanes).to(I64) << shift
     for pixel, result in enumerate(results):
         (totals + pixel * isa.lanes * 8).store(result.value)
 
 
-def _requantize(lane: Any, minifloat: bool) -> Callable[..., None]:
+def random_bits(frame: Value, index: Value, seed: Value, layer: Value, lanes: int) -> Value:
+    """Stochastic rounding's bits for `lanes` values from `index` on: Threefry-2x32 with 13 rounds."""
+    keys = (seed, layer, seed ^ layer ^ 0x1BD11BDA)
+    a, b = (frame + seed).to(I32).spread(lanes), frame.constant(I32, list(range(lanes))) + (index + layer)
+    for number, rotation in enumerate((13, 15, 26, 6, 17, 29, 16, 24, 13, 15, 26, 6), 1):
+        a += b
+        b = b.call(f"llvm.fshl.v{lanes}i32", b.ir.type, b, b.constant(I32, [rotation] * lanes)) ^ a
+        if number % 4 == 0:
+            a, b = a + keys[number // 4 % 3], b + (keys[(number // 4 + 1) % 3] + number // 4)
+    return ((a + b) >> 32 - RANDOM_BITS) & (1 << RANDOM_BITS) - 1
+
+
+def _requantize(
+    lane: Any, *, plain: bool = False, minifloat: bool = False, stochastic: bool = False
+) -> Callable[..., None]:
+    """A `plain` one has no multiplier, and the same offset for every pixel."""
     size = lane.width // 8
 
     def requantize(
@@ -139,27 +151,41 @@ def _requantize(lane: Any, minifloat: bool) -> Callable[..., None]:
         planes: Value,
         stride: Value,
         precision: Value,
+        draws: Value,
+        frames: Value,
+        channel: Value,
+        seed: Value,
+        layer: Value,
     ) -> None:
         """Scale, round, clamp and store one vector of `channels` for each pixel.
 
         `constants` has rows of `row` bytes: shift, half, probe and mask, then a multiplier and an offset for each kind
         of pixel. Every rounding mode is `(v + half + ((v >> probe) & mask)) >> shift`; see jobs.py.
+        For stochastic rounding, `draws` has each pixel's sample and the index of its first value.
         """
         shift, half, probe, mask = ((constants + row * i).load(lane, isa.lanes) for i in range(4))
         codes = []
         for pixel in range(isa.pixels):
-            scaling = constants + pixels.offset(2 * isa.pixels + pixel)
-            value = (sums + pixel * isa.lanes * size).load(lane, isa.lanes) * scaling.load(lane, isa.lanes)
-            value += (scaling + row).load(lane, isa.lanes)
+            scaling = constants + (row * 4 if plain else pixels.offset(2 * isa.pixels + pixel))
+            value = (sums + pixel * isa.lanes * size).load(lane, isa.lanes)
+            value = (value if plain else value * scaling.load(lane, isa.lanes)) + (scaling + row).load(lane, isa.lanes)
             if minifloat:
                 code = _round_to_precision(value, shift, half, probe, mask, precision)
+            elif stochastic:
+                frame, index = (frames + draws.offset(pixel) * 8).load(I64), draws.offset(isa.pixels + pixel) + channel
+                code = (
+                    value + ((random_bits(frame, index, seed, layer, isa.lanes).to(I64) << shift) >> RANDOM_BITS)
+                ) >> shift
             else:
                 code = (value + half + ((value >> probe) & mask)) >> shift
             codes.append((code.max(low).min(high) - base).to(I32))
         wanted = y.constant(I32, list(range(isa.lanes))) < channels
-        with planes.times() as plane:
-            for pixel, code in enumerate(codes):
-                isa.store(y + plane * stride + pixels.offset(isa.pixels + pixel), (code >> plane * 8).to(I8), wanted)
+        places = [y + pixels.offset(isa.pixels + pixel) for pixel in range(isa.pixels)]
+        for place, code in zip(places, codes, strict=True):
+            isa.store(place, code.to(I8), wanted)
+        with (planes - 1).times() as below:
+            for place, code in zip(places, codes, strict=True):
+                isa.store(place + (below + 1) * stride, (code >> (below + 1) * 8).to(I8), wanted)
 
     return requantize
 
@@ -177,8 +203,9 @@ def _round_to_precision(value: Value, shift: Value, half: Value, probe: Value, m
     return (kept + ((rest + half + ((context >> probe) & mask)) >> 62)) << (dropped - shift)
 
 
-requantize_32 = kernel(_requantize(I32, minifloat=False))
-requantize_64 = kernel(_requantize(I64, minifloat=False))
+requantize_32, requantize_32_plain = kernel(_requantize(I32)), kernel(_requantize(I32, plain=True))
+requantize_64, requantize_64_plain = kernel(_requantize(I64)), kernel(_requantize(I64, plain=True))
+requantize_stochastic = kernel(_requantize(I64, stochastic=True))
 requantize_minifloat = kernel(_requantize(I64, minifloat=True))
 
 

@@ -44,6 +44,9 @@ class Value:
     def __and__(self, other: "Value | int") -> "Value":
         return self._new(self.builder.and_(self.ir, self._like(other)))
 
+    def __xor__(self, other: "Value | int") -> "Value":
+        return self._new(self.builder.xor(self.ir, self._like(other)))
+
     def __lshift__(self, other: "Value | int") -> "Value":
         return self._new(self.builder.shl(self.ir, self._like(other)))
 

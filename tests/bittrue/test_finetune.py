@@ -90,7 +90,7 @@ def test_an_interrupted_run_resumes_to_the_same_program(data, tmp_path, monkeypa
         ran.append(number)
         if ran == [1, 2]:
             raise KeyboardInterrupt
-        epoch(self, number)
+        return epoch(self, number)
 
     monkeypatch.setattr(Trainer, "_epoch", interrupted)
     with pytest.raises(KeyboardInterrupt):

@@ -67,3 +67,15 @@ def test_faults_are_named(two_layers, tmp_path, text, message):
 def test_a_width_that_the_plan_leaves_no_room_for_is_an_error(two_layers):
     with pytest.raises(bittrue.InputError, match="bits would have no effect"):
         bittrue.quantize(*two_layers, plan=Plan.parse(bittrue.quantize(*two_layers).plan), bits=4)
+
+
+def test_a_scheme_may_repeat_the_formats_but_not_contradict_them(two_layers):
+    formats = {
+        "weights": "e4m3",
+        "activations": "e4m3",
+        "input": "s8",
+        "layers": {'se"cond.\n': {"activations": "s16"}},
+    }
+    assert str(bittrue.quantize(*two_layers, scheme="minifloat", **formats).steps[0].weight_format) == "e4m3"
+    with pytest.raises(bittrue.InputError, match="scheme would have no effect"):
+        bittrue.quantize(*two_layers, scheme="scaled", **formats)

@@ -208,7 +208,7 @@ def test_overflows_are_counted_one_by_one():
 )
 def test_threefry_gives_random123s_known_answers(words, first):
     assert threefry(*words) == first
-    ours = random_fractions(tuple(words[:2]), np.array([words[2]]), (40,))[0] * 2**16
+    ours = random_fractions("portable", tuple(words[:2]), np.array([words[2]]), (40,))[0] * 2**16
     assert ours.tolist() == [threefry(*words[:3], index) >> 16 for index in range(40)]
 
 
