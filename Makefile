@@ -30,5 +30,5 @@ $(BIN)/python:
 	touch $@
 
 .venv/all: pyproject.toml constraints.txt | $(BIN)/python
-	$(INSTALL) --editable '.[cluster,train,test]'
+	$(INSTALL) --editable '.[cluster,pnr,train,test]'
 	touch $@ .venv/base

@@ -10,7 +10,7 @@ from pathlib import Path
 
 import bittrue
 
-FRAMES = 8
+FRAMES = 6
 IMAGENET = {"scale": "1/255", "mean": "0.485,0.456,0.406", "std": "0.229,0.224,0.225"}
 NETWORKS = {
     "lenet_caffe": ("mnist", 64, {"scale": "1/256"}),
@@ -21,13 +21,17 @@ NETWORKS = {
 }
 
 
+def quantized(corpus: Path, name: str) -> bittrue.Program:
+    data, _, options = NETWORKS[name]
+    return bittrue.quantize(corpus / f"models/{name}.onnx", corpus / f"datasets/{data}_train.npz", **options)
+
+
 def main(corpus: Path, names: list[str]) -> int:
     print("| Network | Budget | Used | Cycles | Predicted | Latency | Predicted | Busy | Memory bits | Mismatches |")
     print("|---" * 10 + "|")
     mismatches = 0
     for name in names or NETWORKS:
-        data, budget, options = NETWORKS[name]
-        program = bittrue.quantize(corpus / f"models/{name}.onnx", corpus / f"datasets/{data}_train.npz", **options)
+        (data, budget, _), program = NETWORKS[name], quantized(corpus, name)
         with tempfile.TemporaryDirectory() as folder:
             design = bittrue.write_verilog(program, folder, multipliers=budget)
             run = bittrue.cosimulate(folder, corpus / f"datasets/{data}_test.npz", frames=FRAMES, simulator="verilator")

@@ -1,32 +1,43 @@
 """From a Program to Verilog, and the proof that the two agree."""
 
 import math
-import os
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
 
-import bittrue
+from bittrue.data import Data
 from bittrue.golden.model import Golden
 from bittrue.graphs.errors import InputError
 from bittrue.graphs.files import PathLike
 from bittrue.graphs.folder import write_folder
+from bittrue.graphs.plan import Plan, check_known
 from bittrue.graphs.program import Program
+from bittrue.graphs.program_file import to_bytes
 from bittrue.graphs.progress import progress
-from bittrue.graphs.samples import Samples, by_input
+from bittrue.graphs.samples import fingerprints
+from bittrue.hdl import synthesis
 from bittrue.hdl.cosim import CosimResult, DesignFolder
 from bittrue.hdl.delivery import LayerCost, Trace, design_files, layer_costs
-from bittrue.hdl.planner import plan
+from bittrue.hdl.devices import FAMILIES, Resources, find_device
+from bittrue.hdl.estimate import advise, estimate
+from bittrue.hdl.planner import Design, Options, plan
+from bittrue.hdl.reloading import MisfitError
 from bittrue.hdl.tools import SIMULATORS, Tool, provide_tool
-from bittrue.hdl.verilog import top_module
+from bittrue.hdl.verilog import emit, top_module
+from bittrue.loading import open_for
+from bittrue.sim.engine import Simulator
+from bittrue.sim.scorer import Scorer
 
 DEFAULT_FRAMES = 4
 
 _STORED_FRAMES = 2
 _BATCH_VALUES = 2**22
-"""Of all tensors together, in one run of the simulator."""
+"""Of all watched tensors together, in one run of the simulator."""
+_FAST_FRAMES = 1000
+_BASIS = "basis.bt"
+"""After new weights, the Program whose ranges sized the circuit."""
 
 
 @dataclass(frozen=True)
@@ -34,6 +45,8 @@ class VerilogResult:
     """The figures are predictions. `utilization` is MACs / (multipliers x cycles), in percent.
 
     `at_limit` says that more multipliers would not help, since a stream carries at most one value a cycle.
+    `resources` are estimated for the family `target`. `missed` says why the design does not fit its device, or why new
+    weights do not fit the design.
     """
 
     directory: str
@@ -47,6 +60,11 @@ class VerilogResult:
     fps: float | None
     at_limit: bool
     layers: tuple[LayerCost, ...]
+    external_bytes: int
+    target: str
+    resources: Resources
+    device: str | None
+    missed: tuple[str, ...]
 
 
 @dataclass(frozen=True)
@@ -62,15 +80,27 @@ def write_verilog(
     fps: float | None = None,
     clock_mhz: float | None = None,
     name: str = "network",
+    device: str | None = None,
+    unroll: bool = False,
+    pack_dsp: bool = False,
+    load_weights: bool = False,
+    stream_bits: int | None = None,
+    on_chip_bits: int = Options.on_chip_bits,
+    memory_bits: int = Options.memory_bits,
+    memory_latency: int = Options.memory_latency,
 ) -> VerilogResult:
     """Write the fastest circuit within `multipliers`, or the smallest that reaches `fps` at `clock_mhz`.
 
     `name` starts the name of every module and file, so that several designs can share a chip.
+    docs/hardware.md describes the rest.
     """
-    top = top_module(name)
-    for option, value in ("--fps", fps), ("--clock", clock_mhz):
-        if value is not None and not 1e-9 < value < 1e12:
-            raise InputError(f"{option} is {value}. Give a positive number.")
+    top_module(name)
+    part = None if device is None else find_device(device)
+    if pack_dsp and not part:
+        raise InputError("--pack-dsp depends on the widths of the part's DSP blocks. Name the part with --device.")
+    dsp = FAMILIES[part.family].dsp if pack_dsp and part else None
+    options = Options(load_weights, stream_bits, dsp, on_chip_bits, memory_bits, memory_latency, unroll)
+    _check_positive({"--fps": fps, "--clock": clock_mhz})
     cycles = None
     if fps is not None:
         if multipliers is not None:
@@ -79,60 +109,155 @@ def write_verilog(
             raise InputError("--fps needs the clock frequency. Add --clock, in MHz.")
         cycles = math.floor(clock_mhz * 1e6 / fps)
     with progress("Writing Verilog"):
-        design = plan(program, multipliers=multipliers, cycles=cycles)
-        trace = Golden(program).trace_codes(program.random_inputs(_STORED_FRAMES, np.random.default_rng(0)))
-        write_folder(Path(directory), design_files(design, name, trace))
+        design = plan(program, multipliers=multipliers, cycles=cycles, options=options)
+        files = design_files(design, name, emit(design, name), program, _known_answers(program), clock_mhz)
+        write_folder(Path(directory), files)
+    result = _describe(design, directory, name, clock_mhz, part.family if part else "xc7")
+    return replace(result, device=part.name, missed=advise(design, part)) if part else result
+
+
+def update_weights(program: Program, directory: PathLike) -> VerilogResult:
+    """Give the design in `directory` the constants of `program`, and leave its Verilog as it is.
+
+    If they do not provably fit, nothing is written, and `missed` names the layer.
+    """
+    folder = DesignFolder(Path(directory))
+    basis = Program.load(path) if (path := folder.path / _BASIS).exists() else folder.program
+    design = plan(basis, **folder.request, options=folder.options)
+    result, verilog = _describe(design, directory, folder.name, folder.clock_mhz, "xc7"), emit(design, folder.name)
+    if not (top := folder.path / "rtl" / f"{result.top}.v").is_file() or top.read_bytes() != verilog[top.name]:
+        raise InputError(f"{top} was edited, or another release wrote it. Write the whole design again.")
+    try:
+        files = design_files(design, folder.name, verilog, program, _known_answers(program), folder.clock_mhz)
+    except MisfitError as error:
+        remedy = "Write a new design" + (
+            "." if design.loads else ", with --load-weights to leave room for other weights."
+        )
+        return replace(result, missed=(f"{error} {remedy}",))
+    # Memories that the user has swapped for macros, and constraints that were edited, stay as they are.
+    edited = [f"rtl/{folder.name}_memories.v", *(file for file in files if file.startswith("constraints/"))]
+    for file in edited:
+        if (folder.path / file).is_file() and (folder.path / file).read_bytes() != files[file]:
+            del files[file]
+    write_folder(folder.path, files | {_BASIS: to_bytes(basis)})
+    return result
+
+
+def _check_positive(options: dict[str, float | None]) -> None:
+    for option, value in options.items():
+        if value is not None and not 1e-9 < value < 1e12:
+            raise InputError(f"{option} is {value}. Give a positive number.")
+
+
+def _known_answers(program: Program) -> Trace:
+    return Golden(program).trace_codes(program.random_inputs(_STORED_FRAMES, np.random.default_rng(0)))
+
+
+def _describe(design: Design, directory: PathLike, name: str, clock_mhz: float | None, target: str) -> VerilogResult:
+    program = design.program
     return VerilogResult(
         directory=str(directory),
-        top=top,
+        top=top_module(name),
         macs=program.macs,
         multipliers=design.multipliers,
         cycles_per_frame=design.period,
         latency_cycles=design.latency,
         memory_bits=design.memory_bits,
-        utilization=100 * program.macs / (design.multipliers * design.period) if design.multipliers else None,
+        utilization=100 * program.macs / (design.multipliers * design.period)
+        if design.multipliers and not design.options.unroll
+        else None,
         fps=None if clock_mhz is None else clock_mhz * 1e6 / design.period,
         at_limit=design.at_limit,
         layers=layer_costs(design, name),
+        external_bytes=sum(feed.size for feed in design.feeds),
+        target=target,
+        resources=estimate(design, target),
+        device=None,
+        missed=(),
     )
 
 
 def cosimulate(
     directory: PathLike,
-    samples: Samples | PathLike | None = None,
+    samples: Data | None = None,
     *,
-    frames: int = DEFAULT_FRAMES,
+    frames: int | None = None,
+    mode: str = "protocol",
     simulator: str | None = None,
     seed: int = 0,
+    junit: PathLike | None = None,
 ) -> CosimResult:
-    """Run the Verilog in `directory` against the golden model, on the first `frames` raw samples or on random codes.
+    """Run the Verilog in `directory` on the first `frames` raw samples, or on random codes.
 
-    `samples` may also be a data file. Without `simulator`, takes the one that should finish sooner.
-    `seed` sets the stalls and the random codes.
+    The protocol mode holds every layer to the golden model, without and with stalls. The fast mode holds the outputs
+    to the simulator's, by default on all samples, and scores them. Without `simulator`, takes the one that should
+    finish sooner. `seed` sets the stalls and the random codes.
     """
-    if frames < 1:
+    check_known(mode, ("protocol", "fast"), "mode")
+    if frames is not None and frames < 1:
         raise InputError(f"--frames is {frames}. Give at least 1.")
     if seed < 0:
         raise InputError(f"--seed is {seed}. Give 0 or more.")
-    folder = DesignFolder(Path(directory))
+    folder, fast = DesignFolder(Path(directory)), mode == "fast"
     program = folder.program
-    if isinstance(samples, str | os.PathLike):
-        samples = bittrue.read_data(samples, program, frames)
-    arrays = None if samples is None else by_input(samples, [source.port for source in program.inputs])
-    if arrays is not None and not (frames := min(frames, *map(len, arrays.values()))):
-        raise InputError("There are no samples. Give at least one, or none at all for random frames.")
+    data = None if samples is None else open_for(samples, program, Plan.parse(program.plan).preprocessing)
+    if fast and data is None:
+        raise InputError("The fast mode runs a data set. Give one with --data.")
+    count = frames or (len(data) if fast and data else DEFAULT_FRAMES)
+    indices = np.arange(count) if data is None else data.leading(count)
+    ports = [*(source.tensor.name for source in program.inputs), *(port.tensor for port in program.outputs)]
+    sizes = {name: x.size for name, x in program.tensors.items()}
+    size = max(DEFAULT_FRAMES, _BATCH_VALUES // sum(sizes[name] for name in (ports if fast else sizes)))
+    batches = np.split(indices, range(size := min(size, _FAST_FRAMES), len(indices), size))
+    scorer, scored, overlap = Scorer(program, data.contents.classes if data else ()), iter(batches), 0
 
     def traces() -> Iterator[Trace]:
+        """Each batch starts from reset, so its frames count from 0."""
+        nonlocal overlap
         golden, rng = Golden(program), np.random.default_rng(seed)
-        batch = max(DEFAULT_FRAMES, _BATCH_VALUES // sum(tensor.size for tensor in program.tensors.values()))
-        for start in range(0, frames, batch):
-            count = min(batch, frames - start)
-            if arrays is None:
-                yield golden.trace_codes(program.random_inputs(count, rng))
-            else:
-                yield golden.trace({name: array[start : start + count] for name, array in arrays.items()})
+        engine, few = Simulator(program) if fast else golden, max(_BATCH_VALUES // sum(sizes.values()), DEFAULT_FRAMES)
+        for batch in batches:
+            if data is None:
+                yield golden.trace_codes(program.random_inputs(len(batch), rng))
+                continue
+            parts = []
+            for start in range(0, len(batch), few):
+                raw = data.samples(batch[start : start + few])
+                overlap += int(np.isin(fingerprints(raw), program.fingerprints).sum())
+                parts.append({name: x for name, x in engine.trace(raw, start).items() if not fast or name in ports})
+            yield {name: np.concatenate([part[name] for part in parts]) for name in parts[0]}
 
-    return folder.check(traces(), frames, simulator, seed)
+    def score(outputs: Trace) -> None:
+        assert data
+        scorer.add(data.truth(next(scored)), program.decode(outputs), None)
+
+    report = None if junit is None else Path(junit)
+    result = folder.check(traces(), len(indices), simulator, seed, fast, report, score if fast else None)
+    if not fast or result.failure:
+        return result
+    notes = (f"{overlap} of these samples calibrated or trained the network.",) if overlap else ()
+    return replace(result, metric=scorer.score().metric, score=scorer.score().quantized, notes=notes)
+
+
+def synthesize(
+    directory: PathLike,
+    target: str | None = None,
+    *,
+    device: str | None = None,
+    place: bool = False,
+    clock_mhz: float | None = None,
+    liberty: PathLike | None = None,
+) -> synthesis.SynthResult:
+    """Count the cells that Yosys makes of the Verilog in `directory`, and with `place` find its clock frequency.
+
+    Placing aims at `clock_mhz`, or else at the clock that the design was written for.
+    """
+    _check_positive({"--clock": clock_mhz})
+    if clock_mhz and not place:
+        raise InputError("--clock is the goal for placing. Add --place.")
+    folder, cells = DesignFolder(Path(directory)), None if liberty is None else Path(liberty)
+    clock_mhz = clock_mhz or folder.clock_mhz
+    return synthesis.synthesize(folder.path / "rtl", folder.name, target, device, place, cells, clock_mhz)
 
 
 def find_tools(simulator: str | None = None) -> ToolsResult:

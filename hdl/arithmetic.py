@@ -8,6 +8,8 @@ from amaranth import Const, Module, Mux, Shape, Signal, Value
 from bittrue.graphs.formats import Fixed
 from bittrue.graphs.ops import Array
 from bittrue.graphs.program import Tensor
+from bittrue.graphs.whole import unbounded
+from bittrue.hdl.reloading import require_fit
 
 
 def holding(low: int | Array, high: int | Array) -> Shape:
@@ -17,7 +19,7 @@ def holding(low: int | Array, high: int | Array) -> Shape:
 
 
 def code_shape(tensor: Tensor) -> Shape:
-    return holding(tensor.low, tensor.high)
+    return holding(tensor.ordinals[0], tensor.ordinals[-1])
 
 
 def code_bits(tensor: Tensor) -> int:
@@ -33,6 +35,13 @@ def named(m: Module, value: Value, name: str) -> Value:
     return signal
 
 
+def narrowed(m: Module, value: Value, shape: Shape) -> Value:
+    """As a signal of `shape`, which is known to hold it, if that is narrower."""
+    signal = Signal(shape if shape.width <= len(value) else value.shape(), name="term")
+    m.d.comb += signal.eq(value)
+    return signal
+
+
 def update(m: Module, register: Signal, enable: Value, value: Value | int) -> None:
     m.d.sync += register.eq(Mux(enable, value, register))
 
@@ -43,6 +52,11 @@ def clamp(value: Value, low: int, high: int) -> Value:
     if high < format.high:
         result = Mux(value > high, high, result)
     return Mux(value < low, low, result) if low > format.low else result
+
+
+def wrap(value: Value, bits: int, signed: bool) -> Value:
+    kept = (value | Const(0, bits))[:bits]
+    return kept.as_signed() if signed else kept
 
 
 class Pipeline:
@@ -68,6 +82,10 @@ class Pipeline:
         self.valid = valid
         self.add(**{name: self._register(name, self.depth, value, shape) for name, value in values.items()})
 
+    def wait(self, steps: int) -> None:
+        for _ in range(steps):
+            self.step()
+
     def __getitem__(self, name: str) -> Value:
         depth, value = self._values[name]
         for later in range(depth + 1, self.depth + 1):
@@ -84,6 +102,13 @@ class Pipeline:
         register = Signal(shape, name=f"{name}_{depth}", reset_less=True)
         self.m.d.sync += register.eq(value)
         return register
+
+
+class Wires(Pipeline):
+    """The same arithmetic within one cycle."""
+
+    def step(self, shape: Shape | None = None, **values: Value) -> None:
+        self.add(**{name: named(self.m, value, name) if len(value) else Const(0) for name, value in values.items()})
 
 
 def tree_depth(terms: int) -> int:
@@ -104,18 +129,26 @@ class Factor:
     """Multiplication by constants, which takes no multiplier where each is zero or plus or minus a power of two."""
 
     def __init__(self, name: str, values: Array) -> None:
-        self.name, magnitudes = name, np.abs(values.astype(np.int64))
-        self.multipliers = int((magnitudes & (magnitudes - 1)).any())
-        self.fields = {name: values}
+        self.name, sizes = name, abs(unbounded(values))
+        self.multipliers = int((sizes & (sizes - 1)).any())
+        common = int(np.bitwise_or.reduce(sizes, axis=None)) or 1
+        self._least = (common & -common).bit_length() - 1
+        self.fields = self.fields_for(values)
         """What `apply` needs to find in the pipeline."""
-        if not self.multipliers:
-            exponents = np.log2(magnitudes.clip(min=1)).astype(np.int64)
-            self._least = int(exponents.min())
-            self.fields = {f"{name}_shift": exponents - self._least, f"{name}_sign": np.sign(values)}
+
+    def fields_for(self, values: Array) -> dict[str, Array]:
+        values = unbounded(values)
+        require_fit(bool((values % (1 << self._least)).any()), False, f"a finer {self.name}")
+        values = values >> self._least
+        if self.multipliers:
+            return {self.name: values}
+        require_fit(bool((abs(values) & (abs(values) - 1)).any()), False, f"a real multiplier for its {self.name}")
+        exponents = np.log2(np.abs(values.astype(np.float64)).clip(min=1)).astype(np.int64)
+        return {f"{self.name}_shift": exponents, f"{self.name}_sign": np.sign(values)}
 
     def apply(self, pipe: Pipeline, value: Value) -> Value:
         if self.multipliers:
-            return value * pipe[self.name]
+            return (value * pipe[self.name]).shift_left(self._least)
         shifts, signs = self.fields.values()
         if (signs != 1).any():
             sign = pipe[f"{self.name}_sign"]

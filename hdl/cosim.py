@@ -6,18 +6,24 @@ import shutil
 import subprocess
 import sys
 import tempfile
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
+from xml.etree import ElementTree
+
+import numpy as np
 
 from bittrue.graphs.errors import InputError
-from bittrue.graphs.files import cache_folder
+from bittrue.graphs.files import cache_folder, check_replaceable, replacing
 from bittrue.graphs.program import Program
 from bittrue.graphs.progress import notify, progress
+from bittrue.hdl.bench import frames as packing
 from bittrue.hdl.bench import run
-from bittrue.hdl.delivery import Trace, pack_vectors, vector_keys
+from bittrue.hdl.delivery import Trace, pack_vectors
+from bittrue.hdl.planner import Options
 from bittrue.hdl.tools import Tool, find_tool, provide_tool
+from bittrue.hdl.verilog import top_module
 
 _WAVE_CYCLES = (2000, 50)
 """How much of a failure's past and future the waveform shows."""
@@ -45,6 +51,8 @@ class CosimResult:
     """`values` counts the codes of every layer and output, once without stalls and once with.
 
     Cycles are measured without stalls; `cycles_per_frame` takes two frames. A failure always counts as a mismatch.
+    The fast mode checks only the outputs, without stalls. With labels or targets, `score` is that of the circuit's own
+    outputs, by `metric`.
     """
 
     simulator: str
@@ -54,6 +62,10 @@ class CosimResult:
     cycles_per_frame: int | None
     latency_cycles: int | None
     failure: Failure | None
+    mode: str = "protocol"
+    metric: str | None = None
+    score: float | None = None
+    notes: tuple[str, ...] = ()
 
 
 class DesignFolder:
@@ -66,10 +78,17 @@ class DesignFolder:
             if not (path / part).exists():
                 raise InputError(f"There is no {path / part}. {remedy}")
         self.program = Program.load(path / "program.bt")
-        shapes = {key: list(self.program.tensors[name].shape) for name, key in vector_keys(self.program).items()}
+        program = self.program
+        tensors = [*(i.tensor for i in program.inputs), *(step.output for step in program.steps)]
+        shapes = [list(x.shape) for x in [*tensors, *(program.tensors[port.tensor] for port in program.outputs)]]
         try:
             description = json.loads((path / "test" / "design.json").read_bytes())
-            described = {stream["vectors"]: stream["shape"] for stream in description["streams"]}
+            described = [stream["shape"] for stream in description["streams"]]
+            self.name, self.clock_mhz = description["name"], description["clock_mhz"]
+            top_module(self.name)
+            self.request = {key: description["request"][key] for key in ("multipliers", "cycles")}
+            self.options = Options(**description["options"])
+            self._outputs = [stream for stream in description["streams"] if stream["kind"] == "output"]
             self.period, self.latency = int(description["cycles_per_frame"]), int(description["latency_cycles"])
             self.multipliers = int(description["multipliers"])
         except (OSError, ValueError, LookupError, TypeError) as error:
@@ -88,8 +107,20 @@ class DesignFolder:
             seconds += 5 + size // 20
         return "icarus" if cycles * size * 1.2e-6 <= seconds + 1 else "verilator"
 
-    def check(self, traces: Iterable[Trace], frames: int, simulator: str | None, seed: int) -> CosimResult:
-        """Simulate each batch of `frames` in all, up to the first that fails."""
+    def check(
+        self,
+        traces: Iterable[Trace],
+        frames: int,
+        simulator: str | None,
+        seed: int,
+        fast: bool = False,
+        junit: Path | None = None,
+        keep: Callable[[Trace], None] | None = None,
+    ) -> CosimResult:
+        """Simulate each batch of `frames` in all, up to the first that fails. `keep` is given the circuit's outputs."""
+        if junit:
+            check_replaceable(junit, lambda path: path.read_bytes().startswith(b'<testsuites name="bittrue"'))
+        report = ElementTree.Element("testsuites", name="bittrue")
         tool = provide_tool(self.quicker_simulator(frames) if simulator is None else simulator)
         done, values, mismatches, failure = 0, 0, 0, None
         measured: dict[str, Any] = {}
@@ -98,11 +129,14 @@ class DesignFolder:
                 with tempfile.TemporaryDirectory(prefix="bittrue-") as scratch:
                     work = Path(scratch)
                     (work / "golden.npz").write_bytes(pack_vectors(self.program, trace))
-                    arguments = [f"--seed={seed + done}", f"--first-sample={done}"]
+                    arguments = [f"--seed={seed + done}", f"--first-sample={done}", *["--fast"] * fast]
                     passes = self._run(tool, work, arguments)
-                    if found := passes[0]["failure"] or passes[1]["failure"]:
+                    report.extend(ElementTree.parse(work / "results.xml").getroot())
+                    if found := passes[0]["failure"] or passes[-1]["failure"]:
                         failure = Failure(**found | {"index": tuple(found["index"])}, stalls=not passes[0]["failure"])
                         failure = self._with_waveform(failure, tool, work, arguments)
+                    elif keep:
+                        keep(self._read_outputs(work))
                 count = len(next(iter(trace.values())))
                 done, measured = done + count, measured or passes[0]
                 values += sum(p["values"] for p in passes)
@@ -111,7 +145,19 @@ class DesignFolder:
                 if failure:
                     break
         cycles, latency = measured.get("cycles_per_frame"), measured.get("latency_cycles")
-        return CosimResult(tool.name, done, values, mismatches, cycles, latency, failure)
+        if junit:
+            with replacing(junit) as scratch_file:
+                scratch_file.write_bytes(ElementTree.tostring(report))
+        return CosimResult(
+            tool.name, done, values, mismatches, cycles, latency, failure, "fast" if fast else "protocol"
+        )
+
+    def _read_outputs(self, work: Path) -> Trace:
+        with np.load(work / "without_stalls.npz") as codes:
+            return {
+                port.tensor: packing.to_steps(codes[stream["id"]], stream).reshape(-1, *stream["shape"])
+                for port, stream in zip(self.program.outputs, self._outputs, strict=True)
+            }
 
     def _start(self, tool: Tool, work: Path, arguments: list[str]) -> str:
         # A process of its own, because cocotb's runner takes its settings from the environment.
@@ -128,7 +174,7 @@ class DesignFolder:
 
     def _run(self, tool: Tool, work: Path, arguments: list[str]) -> list[dict[str, Any]]:
         log = self._start(tool, work, arguments)
-        findings = [work / "without_stalls.json", work / "with_stalls.json"]
+        findings = [work / "without_stalls.json", work / "with_stalls.json"][: 1 if "--fast" in arguments else 2]
         if not all(path.exists() for path in findings):
             ending = "\n".join(log.splitlines()[-20:])
             raise InputError(

@@ -47,13 +47,19 @@ class LineBuffer(wiring.Component):
     """`values` are the terms of one cycle, with `fill` for padding, `LATENCY` cycles after `reading` was high.
 
     The last read of a burst waits for `room`; in that cycle `begun` counts the burst's sums.
+    Every read waits for `supplied`.
     """
 
     LATENCY = 5
 
     def __init__(self, buffering: Buffering, shape: Shape, fill: int) -> None:
         self.buffering, self.sweep, self.shape, self.fill = buffering, buffering.sweep, shape, fill
-        control = {"room": In(1), "reading": Out(1), "begun": Out(range(self.sweep.sums + 1))}
+        control = {
+            "room": In(1),
+            "supplied": In(1, init=1),
+            "reading": Out(1),
+            "begun": Out(range(self.sweep.sums + 1)),
+        }
         values = Out(data.ArrayLayout(shape, self.sweep.banks))
         super().__init__({"i": In(stream.Signature(shape)), **control, "values": values})
 
@@ -95,7 +101,7 @@ class LineBuffer(wiring.Component):
         next_present = ~reader.last[COLUMN] & (complete | (level >= g.extent + stride))
         m.d.sync += present.eq(Mux(self.reading & reader.ending(GROUP), next_present, complete | (level >= g.extent)))
         burst_ends, tail = reader.ending(TAP_ROW), sweep.grouping[1] - (sweep.folds - 1) * sweep.sums
-        m.d.comb += self.reading.eq(present & (self.room | ~burst_ends))
+        m.d.comb += self.reading.eq(present & self.supplied & (self.room | ~burst_ends))
         m.d.comb += self.begun.eq(Mux(self.reading & burst_ends, Mux(reader.last[FOLD], tail, sweep.sums), 0))
 
     def _read(self, m: Module, reader: Loops, rams: list[Ram]) -> None:

@@ -4,6 +4,7 @@ In Verilog they are instances of two small modules, which can be swapped for mac
 simulator, they are ordinary Amaranth memories.
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -35,14 +36,22 @@ class Image:
     def bits(self) -> int:
         return len(self.codes) * self.width
 
+    def to_bits(self, multiple: int) -> Array:
+        """(words, bits), the lowest first, with zeros up to a `multiple` of bits."""
+        bits, start = np.zeros((len(self.codes), -(-self.width // multiple) * multiple), np.uint8), 0
+        for codes, width in zip(self.codes.T, self.widths, strict=True):
+            for bit in range(width):
+                bits[:, start + bit] = codes >> bit & 1
+            start += width
+        return bits
+
+    def to_bytes(self) -> bytes:
+        """Each word in whole bytes, the lowest first."""
+        return np.packbits(self.to_bits(8), bitorder="little").tobytes()
+
     def to_hex(self) -> bytes:
         """One word a line, for `$readmemh`."""
-        widths = np.array(self.widths)
-        starts, digits = np.cumsum(widths) - widths, -(-self.width // 4)
-        bits = np.zeros((len(self.codes), digits * 4), np.uint8)
-        for bit in range(widths.max()):
-            bits[:, starts[widths > bit] + bit] = self.codes[:, widths > bit] >> bit & 1
-        nibbles = np.packbits(bits.reshape(-1, digits, 4), axis=2, bitorder="little")[:, ::-1, 0]
+        nibbles = np.packbits(self.to_bits(4).reshape(len(self.codes), -1, 4), axis=2, bitorder="little")[:, ::-1, 0]
         text = np.frombuffer(b"0123456789abcdef", np.uint8)[nibbles]
         return np.pad(text, ((0, 0), (0, 1)), constant_values=ord("\n")).tobytes()
 
@@ -55,6 +64,8 @@ class VerilogPlatform:
     images: dict[str, Image] = field(default_factory=dict)
     rams: list[tuple[int, int]] = field(default_factory=list)
     """Each one's depth and width."""
+    loading: Callable[[str], dict[str, Any]] | None = None
+    """If set, each ROM becomes a `{name}_store`, and this gives its write port."""
 
 
 class Rom(wiring.Component):
@@ -69,6 +80,11 @@ class Rom(wiring.Component):
         if isinstance(platform, VerilogPlatform):
             file = f"{platform.name}_{self.name}.hex"
             platform.images[file] = self.image
+            if platform.loading:
+                port = platform.loading(self.name)
+                sizes = {"write": 1, "write_address": len(self.address), "write_data": width}
+                writing = {f"i_{name}": port[name][:size] for name, size in sizes.items()}
+                return _instance(f"{platform.name}_store", self, depth, width, **writing)
             return _instance(f"{platform.name}_rom", self, depth, width, p_IMAGE=file)
         m = Module()
         words = [int(line, 16) for line in self.image.to_hex().split()]
@@ -102,7 +118,7 @@ def _read(m: Module, cells: memory.Memory, owner: Rom | Ram) -> None:
     m.d.comb += [port.addr.eq(owner.address), port.en.eq(owner.read), owner.data.eq(port.data)]
 
 
-def _instance(module: str, owner: Rom | Ram, depth: int, width: int, **more: str) -> Instance:
+def _instance(module: str, owner: Rom | Ram, depth: int, width: int, **more: Any) -> Instance:
     ports = {f"{'i' if m.flow == In else 'o'}_{n}": getattr(owner, n) for n, m in owner.signature.members.items()}
     sizes = {"p_DEPTH": depth, "p_WIDTH": width, "p_ADDRESS_BITS": address_bits(depth)}
     return Instance(module, i_clk=ClockSignal(), **sizes, **more, **ports)

@@ -1,45 +1,19 @@
 """The whole circuit: stages joined by streams, between AXI4-Stream ports."""
 
 from collections import defaultdict
-from dataclasses import dataclass
 from typing import Any
 
-from amaranth import Cat, Const, Module, Mux, Shape, Signal
+from amaranth import Cat, Const, Module, Mux, ResetInserter, Signal, Value
 from amaranth.lib import stream, wiring
 from amaranth.lib.wiring import In, Out
 
-from bittrue.graphs.program import Program, Tensor
-from bittrue.hdl.arithmetic import clamp, code_shape
-from bittrue.hdl.loops import Loops
-from bittrue.hdl.memories import Fifo
+from bittrue.hdl.arithmetic import code_shape
+from bittrue.hdl.external import WeightReader, axi_members
+from bittrue.hdl.loader import Loader
+from bittrue.hdl.memories import Fifo, VerilogPlatform
 from bittrue.hdl.planner import Design
+from bittrue.hdl.ports import axis_ports
 from bittrue.hdl.stages.base import StageCircuit
-
-
-@dataclass(frozen=True)
-class AxisPort:
-    """The signals `{prefix}_tdata`, `_tvalid`, `_tready` and `_tlast`, for the model's input or output `name`."""
-
-    prefix: str
-    name: str
-    tensor: Tensor
-
-    @property
-    def width(self) -> int:
-        """Of tdata, which AXI makes a whole number of bytes."""
-        return -(-self.tensor.format.bits // 8) * 8
-
-
-def axis_ports(program: Program) -> tuple[list[AxisPort], list[AxisPort]]:
-    """The inputs and the outputs. They are numbered only where there are several."""
-    inputs, outputs = (
-        [
-            AxisPort(f"{side}{k if len(ports) > 1 else ''}_axis", port.name, program.tensors[port.tensor])
-            for k, port in enumerate(ports)
-        ]
-        for side, ports in (("s", [source.port for source in program.inputs]), ("m", list(program.outputs)))
-    )
-    return inputs, outputs
 
 
 class Network(wiring.Component):
@@ -50,29 +24,24 @@ class Network(wiring.Component):
 
     def __init__(self, design: Design) -> None:
         self.design = design
-        self.inputs, self.outputs = axis_ports(design.program)
-        members: dict[str, Any] = {}
-        for ports, forward, back in (self.inputs, In, Out), (self.outputs, Out, In):
-            for port in ports:
-                signals = {"tdata": forward(port.width), "tvalid": forward(1), "tready": back(1), "tlast": forward(1)}
-                members |= {f"{port.prefix}_{name}": member for name, member in signals.items()}
+        self.inputs, self.outputs = axis_ports(design.program, design.options.stream_bits, design.options.unroll)
+        members = axi_members(design.feeds) if design.feeds else {}
+        for port in self.inputs + self.outputs:
+            members |= port.members(is_input=port in self.inputs)
+        if design.loads:
+            members |= {"load_tdata": In(8), "load_tvalid": In(1), "load_tready": Out(1), "loaded": Out(1)}
         super().__init__({**members, "tlast_error": Out(1)})
 
-    def elaborate(self, platform: Any) -> Module:
+    def elaborate(self, platform: Any) -> Any:
         m = Module()
         producers = {}
         consumers = defaultdict(list)
+        running = self._load(m, platform) if self.design.loads else Const(1)
+        feeds = iter(self._read_weights(m) if self.design.feeds else ())
         misplaced = self.tlast_error
         for port in self.inputs:
-            x, (codes, tdata, tlast, ends) = port.tensor, self._attach(m, port)
-            code = tdata[: x.format.bits].as_signed() if x.format.signed else tdata[: x.format.bits]
-            m.d.comb += [
-                codes.payload.eq(clamp(code, x.low, x.high)),
-                codes.valid.eq(self._signal(port, "tvalid")),
-                self._signal(port, "tready").eq(codes.ready),
-            ]
-            misplaced |= codes.valid & codes.ready & tlast & ~ends
-            producers[x.name] = codes
+            producers[port.tensor.name], wrong = port.receive(m, self, running)
+            misplaced |= wrong
         m.d.sync += self.tlast_error.eq(misplaced)
 
         for stage in self.design.stages:
@@ -84,35 +53,33 @@ class Network(wiring.Component):
                     wiring.connect(m, fifo.o, entry)
                     entry = fifo.i
                 consumers[x.name].append(entry)
-            producers[stage.step.name] = watched = _stream(circuit.o.payload.shape(), stage.name)
+            if stage.feed:
+                wiring.connect(m, next(feeds), circuit.inputs[-1])
+            watched = stream.Signature(circuit.o.payload.shape()).create(path=(stage.name,))
+            producers[stage.step.name] = watched
             wiring.connect(m, circuit.o, wiring.flipped(watched))
 
         for port in self.outputs:
-            codes, tdata, tlast, ends = self._attach(m, port)
-            m.d.comb += [
-                tdata.eq(codes.payload),
-                tlast.eq(ends),
-                self._signal(port, "tvalid").eq(codes.valid),
-                codes.ready.eq(self._signal(port, "tready")),
-            ]
-            consumers[port.tensor.name].append(codes)
-
+            consumers[port.tensor.name].append(port.send(m, self))
         for name, producer in producers.items():
             _fork(m, producer, consumers[name])
-        return m
+        return ResetInserter(~running)(m) if self.design.loads else m
 
-    def _signal(self, port: AxisPort, name: str) -> Signal:
-        return getattr(self, f"{port.prefix}_{name}")
+    def _load(self, m: Module, platform: Any) -> Value:
+        if not isinstance(platform, VerilogPlatform):
+            raise TypeError("A design that loads its weights must be elaborated for a VerilogPlatform.")
+        m.submodules.loader = loader = Loader(self.design.images(self.design.program)[0])
+        platform.loading = loader.port
+        m.d.comb += [loader.i.payload.eq(self.load_tdata), loader.i.valid.eq(self.load_tvalid)]
+        m.d.comb += [self.load_tready.eq(loader.i.ready), self.loaded.eq(loader.done)]
+        return self.loaded
 
-    def _attach(self, m: Module, port: AxisPort) -> tuple[Any, Signal, Signal, Signal]:
-        """A port's stream of codes, its tdata and tlast, and whether the next beat ends a frame."""
-        codes = _stream(code_shape(port.tensor), port.prefix)
-        beats = Loops(m, [port.tensor.size], codes.valid & codes.ready, port.prefix)
-        return codes, self._signal(port, "tdata"), self._signal(port, "tlast"), beats.ending()
-
-
-def _stream(shape: Shape, name: str) -> Any:
-    return stream.Signature(shape).create(path=(name,))
+    def _read_weights(self, m: Module) -> list[Any]:
+        m.submodules.reader = reader = WeightReader(self.design.feeds)
+        for name, member in axi_members(self.design.feeds).items():
+            outer, inner = getattr(self, name), getattr(reader, name)
+            m.d.comb += inner.eq(outer) if member.flow == In else outer.eq(inner)
+        return reader.outputs
 
 
 def _fork(m: Module, producer: Any, consumers: list[Any]) -> None:

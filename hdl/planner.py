@@ -9,17 +9,19 @@ from functools import cached_property
 import numpy as np
 
 from bittrue.graphs.errors import InputError
-from bittrue.graphs.formats import Fixed
 from bittrue.graphs.ops import Conv, Move, Pool, Product
 from bittrue.graphs.program import Program, Step
-from bittrue.graphs.rounding import Rounding
-from bittrue.hdl.arithmetic import Factor, code_bits
-from bittrue.hdl.memories import Fifo
+from bittrue.hdl.arithmetic import Factor, code_bits, code_shape
+from bittrue.hdl.datapath import group_size
+from bittrue.hdl.external import Feed
+from bittrue.hdl.memories import Fifo, Image
+from bittrue.hdl.reloading import MisfitError, require_fit, require_same_structure, with_room
 from bittrue.hdl.requantizer import Requantization
 from bittrue.hdl.stages.base import HANDSHAKE, Stage
 from bittrue.hdl.stages.move import MoveStage
 from bittrue.hdl.stages.pointwise import PointwiseStage, WireStage, gain_factors
-from bittrue.hdl.stages.windowed import WindowedStage
+from bittrue.hdl.stages.unrolled import UnrolledStage, check_unrollable
+from bittrue.hdl.stages.windowed import WindowedStage, can_pack, stored_format
 from bittrue.hdl.sweep import Geometry, Sweep
 
 DEFAULT_MULTIPLIERS = 64
@@ -31,19 +33,50 @@ MAX_WEIGHT_BITS = 2**29
 
 
 @dataclass(frozen=True)
+class Options:
+    """What shapes a circuit besides its speed. docs/hardware.md describes each.
+
+    `dsp` has the operand widths of the blocks into which to pack two products, if any.
+    """
+
+    load_weights: bool = False
+    stream_bits: int | None = None
+    dsp: tuple[int, int] | None = None
+    on_chip_bits: int = 2**24
+    memory_bits: int = 128
+    memory_latency: int = 64
+    unroll: bool = False
+
+    def __post_init__(self) -> None:
+        for option, bits in ("--stream-bits", self.stream_bits), ("--memory-bits", self.memory_bits):
+            if bits not in (None, *(8 << k for k in range(8))):
+                raise InputError(f"{option} is {bits}. Give a power of two from 8 to 1024.")
+        if not 1 <= self.memory_latency <= 2048:
+            raise InputError(f"--memory-latency is {self.memory_latency}. Give 1 to 2048 cycles.")
+        if self.on_chip_bits < 0:
+            raise InputError(f"--on-chip-bits is {self.on_chip_bits}. Give 0 or more.")
+
+    def is_outside(self, step: Step) -> bool:
+        """Whether it is a dense layer with too many weights to keep on the chip."""
+        return step.shape[:2] == (1, 1) and _weight_bits(step) > self.on_chip_bits
+
+
+@dataclass(frozen=True)
 class Folding:
     """One way to build a step, with the cycles that it takes for a frame."""
 
     cycles: int
     multipliers: int
     sweep: Sweep | None = None
+    feed: Feed | None = None
 
 
 @dataclass(frozen=True, eq=False)
 class Design:
     """A Program with everything decided that its circuit needs. A frame takes `period` cycles.
 
-    `at_limit` says that no number of multipliers would make it faster.
+    `at_limit` says that no number of multipliers would make it faster. No design has fewer than `minimum`.
+    `request` is what `plan` was asked for.
     """
 
     program: Program
@@ -51,6 +84,35 @@ class Design:
     foldings: tuple[Folding, ...]
     stages: tuple[Stage, ...]
     at_limit: bool
+    minimum: int
+    options: Options
+    request: dict[str, int | None]
+
+    @property
+    def feeds(self) -> list[Feed]:
+        return [stage.feed for stage in self.stages if stage.feed]
+
+    @property
+    def loads(self) -> bool:
+        return self.options.load_weights and any(stage.roms for stage in self.stages)
+
+    def images(self, program: Program) -> tuple[dict[str, Image], list[bytes]]:
+        """The memories' contents with which this circuit computes `program`: on the chip by name, and outside it.
+
+        Raises `MisfitError`, naming the layer, if there are none.
+        """
+        require_same_structure(program, self.program)
+        images: dict[str, Image] = {}
+        outside = []
+        for stage, step in zip(self.stages, program.steps, strict=True):
+            try:
+                require_fit(code_shape(step.output), code_shape(stage.step.output), "its outputs")
+                images |= stage.images(step)
+            except MisfitError as error:
+                raise MisfitError(f"Layer {step.name!r} does not fit the design: {error}.") from error
+            if stage.feed:
+                outside.append(stage.feed.to_bytes(images.pop(f"{stage.name}_weights")))
+        return images, outside
 
     @property
     def multipliers(self) -> int:
@@ -73,9 +135,13 @@ class Design:
             starts[stage.step.name] = start + stage.lag
         return depths
 
-    def stage_memory_bits(self, stage: Stage) -> int:
+    def rams(self, stage: Stage) -> list[tuple[int, int]]:
+        """The depth and width of a stage's own, and of the FIFOs before it."""
         fifos = zip(self.fifo_depths[stage], stage.inputs, strict=True)
-        return stage.memory_bits + sum(depth * code_bits(x) for depth, x in fifos)
+        return [*stage.rams, *((depth, code_bits(x)) for depth, x in fifos if depth)]
+
+    def stage_memory_bits(self, stage: Stage) -> int:
+        return sum(depth * width for depth, width in self.rams(stage) + stage.roms)
 
     @property
     def memory_bits(self) -> int:
@@ -84,6 +150,8 @@ class Design:
     @cached_property
     def latency(self) -> int:
         """Cycles from the first input value of a lone frame to its last output value, both counted."""
+        if self.options.unroll:
+            return sum(stage.latency for stage in self.stages) + 1
         times = {source.tensor.name: np.arange(source.tensor.size) for source in self.program.inputs}
         for stage in self.stages:
             fifos = zip(self.fifo_depths[stage], stage.inputs, strict=True)
@@ -91,40 +159,33 @@ class Design:
         return max(int(times[port.tensor][-1]) for port in self.program.outputs) + 1
 
 
-def _check_formats(program: Program) -> None:
-    ports = [*(source.tensor for source in program.inputs), *(program.tensors[port.tensor] for port in program.outputs)]
-    problems = [(x.name, f"a port of {x.format}") for x in ports if getattr(x.format, "zero", 0)]
-    problems += [(x.name, str(x.format)) for x in program.tensors.values() if x.format.precision or x.format.wrap]
-    for step in program.steps:
-        weights = step.weight_format
-        if weights and (weights.precision or weights.bits < Fixed.holding(weights.low, weights.high).bits):
-            problems.append((step.name, f"{weights} weights"))
-        if not step.is_exact or not step.fits_words or step.requantizer.rounding is Rounding.STOCHASTIC:
-            problems.append((step.name, "its datapath"))
-    if problems:
-        raise InputError("{!r} cannot be built, because of {}. Use plain fixed point.".format(*problems[0]))
-
-
-def plan(program: Program, *, multipliers: int | None = None, cycles: int | None = None) -> Design:
+def plan(
+    program: Program, *, multipliers: int | None = None, cycles: int | None = None, options: Options | None = None
+) -> Design:
     """The fastest design within `multipliers`, or else the smallest that takes at most `cycles` for a frame."""
-    _check_formats(program)
-    convs = [(s.op, s.weight_format) for s in program.steps if isinstance(s.op, Conv) and s.weight_format]
-    weight_bits = sum(op.weights.size * format.bits for op, format in convs)
+    options, request = options or Options(), {"multipliers": multipliers, "cycles": cycles}
+    if options.unroll:
+        return _unroll(program, options, request)
+    weight_bits = sum(_weight_bits(step) for step in program.steps if not options.is_outside(step))
     if weight_bits > MAX_WEIGHT_BITS:
         raise InputError(
             f"The weights take {weight_bits:,} bits, and a design keeps at most {MAX_WEIGHT_BITS:,} on the chip. "
             "Use fewer bits or a smaller network."
         )
-    options = [_foldings(step) for step in program.steps]
+    if options.load_weights:
+        program = with_room(program)
+    choices = [_foldings(step, options) for step in program.steps]
     largest = max(tensor.size for tensor in program.tensors.values())
+    # The layers whose weights are outside share one port, which gives a beat a cycle.
+    floor = max(largest, sum(max(f.feed.beats if f.feed else 0 for f in foldings) for foldings in choices))
 
     def choose(period: int) -> list[Folding]:
-        return [next(folding for folding in foldings if folding.cycles <= period) for foldings in options]
+        return [next(folding for folding in foldings if folding.cycles <= period) for foldings in choices]
 
     def cost(period: int) -> int:
         return sum(folding.multipliers for folding in choose(period))
 
-    fastest, slowest = (max([largest, *(foldings[end].cycles for foldings in options)]) for end in (-1, 0))
+    fastest, slowest = (max([floor, *(foldings[end].cycles for foldings in choices)]) for end in (-1, 0))
 
     def fastest_within(budget: int) -> int:
         return fastest + bisect.bisect_left(range(fastest, slowest), True, key=lambda period: cost(period) <= budget)
@@ -143,9 +204,24 @@ def plan(program: Program, *, multipliers: int | None = None, cycles: int | None
             "Lower --fps or raise --clock."
         )
     foldings = tuple(choose(cycles))
-    period = max([largest, *(folding.cycles for folding in foldings)])
-    stages = (_stage(k, step, period, f.sweep) for k, (step, f) in enumerate(zip(program.steps, foldings, strict=True)))
-    return Design(program, period, foldings, tuple(stages), at_limit=period == fastest)
+    period = max([largest, sum(f.feed.beats for f in foldings if f.feed), *(folding.cycles for folding in foldings)])
+    stages = (
+        _stage(k, step, period, f, options) for k, (step, f) in enumerate(zip(program.steps, foldings, strict=True))
+    )
+    return Design(program, period, foldings, tuple(stages), period <= fastest, minimum, options, request)
+
+
+def _unroll(program: Program, options: Options, request: dict[str, int | None]) -> Design:
+    if options != Options(unroll=True) or any(value is not None for value in request.values()):
+        raise InputError("--unroll fixes the circuit's speed, ports and weights. Leave out the options that set them.")
+    check_unrollable(program)
+    stages = tuple(UnrolledStage(_name(k, step), step, 1) for k, step in enumerate(program.steps))
+    foldings = tuple(Folding(1, stage.requantization.factor.multipliers * stage.step.output.size) for stage in stages)
+    return Design(program, 1, foldings, stages, False, sum(f.multipliers for f in foldings), options, request)
+
+
+def _name(number: int, step: Step) -> str:
+    return f"l{number}_{identifier(step.name) or 'layer'}"
 
 
 def identifier(text: str) -> str:
@@ -153,26 +229,42 @@ def identifier(text: str) -> str:
     return "_".join(re.findall(r"[a-z0-9]+", text.lower()))[-40:].strip("_")
 
 
-def _foldings(step: Step) -> list[Folding]:
+def _packs(step: Step, options: Options) -> bool:
+    """Only sums that read the same values can share a multiplier."""
+    shares = isinstance(step.op, Conv) and Geometry.of(step).outputs > 1
+    return bool(shares and options.dsp and can_pack(step, options.dsp))
+
+
+def _weight_bits(step: Step) -> int:
+    return step.op.weights.size * step.weight_format.bits if isinstance(step.op, Conv) and step.weight_format else 0
+
+
+def _foldings(step: Step, options: Options) -> list[Folding]:
     """From the cheapest to the fastest, without those that cost more than a faster one."""
     factors = [Factor("multiplier", step.requantizer.multiplier), *gain_factors(step)]
     fixed = sum(factor.multipliers for factor in factors) + isinstance(step.op, Product)
     if not isinstance(step.op, Conv | Pool):
         return [Folding(step.output.size, fixed)]
     foldings: list[Folding] = []
+    sweeps = list(Geometry.of(step).sweeps(paired=_packs(step, options)))
+    if isinstance(step.op, Conv) and (group := group_size(step)) < step.op.weights[0].size:
+        sweeps = [sweep for sweep in sweeps if group % sweep.terms == 0]
+    bits = stored_format(step).bits if options.is_outside(step) else 0
+    if bits:  # idle lanes would waste the memory's bandwidth
+        sweeps = [sweep for sweep in sweeps if sweep.window_cycles * sweep.lanes <= 1.01 * step.macs]
     # Among equally many lanes, reads that stay in step with the pixels need no rotator, and fewer banks less RAM.
-    for sweep in sorted(
-        Geometry.of(step).sweeps(), key=lambda s: (s.lanes, s.geometry.channels % s.banks > 0, s.banks)
-    ):
+    for sweep in sorted(sweeps, key=lambda s: (s.lanes, s.geometry.channels % s.banks > 0, s.banks)):
         if not foldings or sweep.cycles < foldings[-1].cycles:
-            foldings.append(Folding(sweep.cycles, fixed + sweep.lanes * isinstance(step.op, Conv), sweep))
+            feed = Feed(sweep.window_cycles, sweep.lanes * bits, options.memory_bits, options.memory_latency)
+            lanes = sweep.lanes * isinstance(step.op, Conv)
+            foldings.append(Folding(sweep.cycles, fixed + lanes, sweep, feed if bits else None))
     return foldings
 
 
-def _stage(number: int, step: Step, period: int, sweep: Sweep | None) -> Stage:
-    name = f"l{number}_{identifier(step.name) or 'layer'}"
-    if sweep:
-        return WindowedStage(name, step, period, sweep)
+def _stage(number: int, step: Step, period: int, folding: Folding, options: Options) -> Stage:
+    name = _name(number, step)
+    if sweep := folding.sweep:
+        return WindowedStage(name, step, period, sweep, sweep.sums > 1 and _packs(step, options), folding.feed)
     if not isinstance(step.op, Move):
         return PointwiseStage(name, step, period)
     if [x.size for x in step.inputs] != [step.output.size] or step.op.runs.tolist() != [[0, 0, step.output.size]]:

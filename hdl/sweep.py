@@ -79,8 +79,11 @@ class Geometry:
         needs: Array = np.minimum(self.corners + self.extent, self.size) - 1
         return needs
 
-    def sweeps(self) -> Iterator["Sweep"]:
-        """Every folding worth considering. Sums leave one a cycle, so a burst has no more sums than steps."""
+    def sweeps(self, paired: bool = False) -> Iterator["Sweep"]:
+        """Every folding worth considering. Sums leave one a cycle, so a burst has no more sums than steps.
+
+        If `paired`, several sums come in an even number.
+        """
         if self.channelwise:
             yield from (Sweep(self, sums, 1) for sums in _least_lanes(self.channels) if sums <= self.terms)
             return
@@ -88,6 +91,10 @@ class Geometry:
         if self.whole_rows:
             widths |= {lanes for lanes in _least_lanes(self.terms) if lanes <= self.run}
         counts = _least_lanes(self.outputs)
+        if paired:
+            counts = sorted(
+                {1, *(2 * pairs for pairs in _least_lanes(-(-self.outputs // 2)) if 2 * pairs <= self.outputs)}
+            )
         for terms in sorted(widths):
             yield from (Sweep(self, sums, terms) for sums in counts if sums <= -(-self.terms // terms))
 

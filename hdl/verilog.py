@@ -1,4 +1,4 @@
-"""A design as Verilog files and hex images, which depend on nothing but the design and the Yosys release."""
+"""A design as Verilog files, which depend on nothing but the design and the Yosys release."""
 
 import re
 import subprocess
@@ -34,7 +34,7 @@ def top_module(name: str) -> str:
 
 
 def emit(design: Design, name: str) -> dict[str, bytes]:
-    """The content of `rtl/`, by file name."""
+    """The Verilog in `rtl/`, by file name."""
     top, platform = top_module(name), VerilogPlatform(name)
     netlist = rtlil.convert(Network(design), top, platform, emit_src=False)
     netlist = re.sub(
@@ -53,7 +53,6 @@ def emit(design: Design, name: str) -> dict[str, bytes]:
     modules = yosys.stdout[yosys.stdout.index("module ") :]
     return {
         f"{top}.v": render("top.v", top=top, modules=modules),
-        f"{name}_memories.v": render("memories.v", name=name),
+        f"{name}_memories.v": render("memories.v", name=name, loads=design.loads),
         f"{name}.vlt": render("waivers.vlt", top=top, name=name),
-        **{file: image.to_hex() for file, image in platform.images.items()},
     }

@@ -1,6 +1,7 @@
 """The cocotb tests: every code of every layer and port must equal the golden model's.
 
-run.py starts them in a folder that holds design.json and vectors.npz. They leave their findings in NAME.json.
+run.py starts them in a folder that holds design.json and vectors.npz. They leave their findings in NAME.json,
+and the outputs' codes in NAME.npz.
 """
 
 import json
@@ -19,6 +20,7 @@ BREACHES = {
     2: "was withdrawn or changed before it was taken",
     3: "is left over after the last frame",
     4: "has the wrong tlast",
+    6: "has the wrong tkeep",
 }
 NOT_TAKEN = 5
 """Ends the log of a stream that still offers a value."""
@@ -28,8 +30,8 @@ class Bench:
     def __init__(self, harness: Any) -> None:
         self.harness = harness
         self.design = json.loads(Path("design.json").read_bytes())
-        self.streams = self.design["streams"]
         with np.load("vectors.npz") as vectors:
+            self.streams = [stream for stream in self.design["streams"] if stream["vectors"] in vectors]
             self.expected = {stream["id"]: vectors[stream["vectors"]] for stream in self.streams}
         self.frames = len(self.expected[self.streams[0]["id"]])
         self.sources, self.sinks = ([s for s in self.streams if s["kind"] == kind] for kind in ("input", "output"))
@@ -45,26 +47,28 @@ class Bench:
     async def reset(self) -> None:
         h = self.harness
         h.rst.value, h.frames.value, h.seed.value = 1, self.frames, self.random.getrandbits(32)
+        h.layers.value = any(stream["kind"] == "layer" for stream in self.streams)
         await self.wait(1)
         h.rst.value = 0
 
-    def set_rates(self, rates: list[int]) -> None:
+    def set_rates(self, rates: list[int], weights: int = ALWAYS) -> None:
+        self.harness.weight_rate.value = weights
         self.harness.rates.value = sum(rate << 9 * k for k, rate in enumerate(rates))
 
     async def run_freely(self) -> None:
         self.set_rates([ALWAYS] * len(self.sources + self.sinks))
         while self.running():
-            await self.wait(self.period // 16 + 16)
+            await self.wait(self.period // 4 + 16)
 
     async def run_with_stalls(self) -> None:
         """Block the sinks until everything behind them has filled up, then let every port change its pace at random."""
-        self.set_rates([ALWAYS * 3 // 4] * len(self.sources) + [0] * len(self.sinks))
+        self.set_rates([ALWAYS * 3 // 4] * len(self.sources) + [0] * len(self.sinks), ALWAYS * 3 // 4)
         while self.running() and int(self.harness.idle.value) < self.design["quiet_cycles"]:
             await self.wait(self.period // 16 + 16)
         rates = [0] * len(self.sources + self.sinks)
         while True:
-            rates = [self.random.choice([24, 128, 224, ALWAYS, 0 if rate else ALWAYS]) for rate in rates]
-            self.set_rates(rates)
+            rates = [self.random.choice([4, 24, 128, 224, ALWAYS, ALWAYS, 0 if rate else ALWAYS]) for rate in rates]
+            self.set_rates(rates, self.random.choice([64, 224, ALWAYS]))
             await self.wait(self.random.randrange(self.period // 4 + 16) + 1)
             if not self.running():
                 return
@@ -85,6 +89,8 @@ class Bench:
         findings = self.compare(logs)
         if not findings["failure"]:
             findings |= self.measure(logs)
+        outputs: dict[str, Any] = {s["id"]: logs[s["id"]][logs[s["id"]][:, 2] == 0, 1] for s in self.sinks}
+        np.savez(f"{name}.npz", **outputs)
         Path(f"{name}.json").write_text(json.dumps(findings))
         assert not findings["failure"], findings["failure"]["message"]
 
@@ -161,7 +167,7 @@ async def with_stalls(harness: Any) -> None:
     bench = Bench(harness)
     await bench.reset()
     bench.set_rates([ALWAYS] * len(bench.sources + bench.sinks))
-    await bench.wait(bench.period // 2 + 8)
+    await bench.wait(bench.design["load_bytes"] + bench.period // 2 + 8)
     await bench.reset()
     await bench.run_with_stalls()
     await bench.judge("with_stalls")

@@ -84,6 +84,8 @@ def simulate(options: argparse.Namespace, work: Path) -> bool:
     design, icarus = options.design.absolute(), options.simulator == "icarus"
     for file in [*(design / "rtl").glob("*.hex"), design / "test" / "design.json"]:
         shutil.copy(file, work)
+    for file in (design / "rtl").glob("*.bin"):
+        shutil.copy(file, work)
     shutil.copy(options.vectors or design / "test" / "vectors.npz", work / "vectors.npz")
     if icarus:
         build_icarus(design, work)
@@ -105,6 +107,7 @@ def simulate(options: argparse.Namespace, work: Path) -> bool:
         build_dir=work,
         results_xml=str(work / "results.xml"),
         plusargs=plusargs,
+        testcase="without_stalls" if options.fast else None,
         waves=icarus and bool(options.waves),
     )
     tests, failed = get_results(results)
@@ -117,6 +120,7 @@ def main() -> None:
     parser.add_argument("--design", type=Path, default=Path(__file__).absolute().parent.parent, help="holds rtl/")
     parser.add_argument("--vectors", type=Path, help="golden codes of every stream, in place of vectors.npz")
     parser.add_argument("--first-sample", type=int, default=0, help="the number by which to call their first frame")
+    parser.add_argument("--fast", action="store_true", help="leave out the pass with stalls")
     parser.add_argument("--seed", type=int, default=0, help="of the stalls")
     parser.add_argument("--work", type=Path, help="a folder in which to keep logs, results.xml and the waveform")
     parser.add_argument("--cache", type=Path, help="a folder in which to keep Verilator's builds")

@@ -12,14 +12,15 @@ from functools import cached_property
 from typing import Any
 
 import numpy as np
-from amaranth import Module, Signal, Value
+from amaranth import Module, Shape, Signal, Value
 from amaranth.lib import stream, wiring
 from amaranth.lib.wiring import In, Out
 
 from bittrue.graphs.ops import Array
 from bittrue.graphs.program import Step, Tensor
 from bittrue.hdl.arithmetic import code_bits, code_shape
-from bittrue.hdl.memories import Fifo
+from bittrue.hdl.external import Feed
+from bittrue.hdl.memories import Fifo, Image
 from bittrue.hdl.requantizer import Requantization, Requantizer
 
 HANDSHAKE = 4
@@ -33,10 +34,16 @@ class Stage(ABC):
     """How many sums are finished at once."""
     spacing = 1
     """The fewest cycles from one burst to the next."""
+    feed: Feed | None = None
+    """Its weights, if they come from outside the chip. They are then one more input, the last."""
 
     def __init__(self, name: str, step: Step, period: int) -> None:
         self.name, self.step, self.period = name, step, period
         self.inputs: tuple[Tensor, ...] = step.inputs
+
+    def payload(self, tensor: Tensor) -> Shape:
+        """What one beat of its streams carries."""
+        return code_shape(tensor)
 
     @cached_property
     def requantization(self) -> Requantization:
@@ -71,8 +78,21 @@ class Stage(ABC):
         return 2 * self.burst + math.ceil((self.latency + HANDSHAKE) * self.burst / self.spacing)
 
     @property
-    def memory_bits(self) -> int:
-        return self.queue_depth * code_bits(self.step.output) + self.requantization.constants.memory_bits
+    def rams(self) -> list[tuple[int, int]]:
+        """Each one's depth and width."""
+        return [(self.queue_depth, code_bits(self.step.output))]
+
+    @property
+    def roms(self) -> list[tuple[int, int]]:
+        return self.requantization.constants.roms
+
+    def images(self, step: Step) -> dict[str, Image]:
+        """What the ROMs must hold for this circuit to compute `step`: its own, or one with other constants.
+
+        Raises `MisfitError` if no content would do.
+        """
+        new = self.requantization if step is self.step else Requantization(step, self.step.is_exact)
+        return self.requantization.refilled(new).named(f"{self.name}_requantizer")
 
     @abstractmethod
     def build_sums(self, m: Module, inputs: Sequence[Any], room: Value) -> tuple[Value, Value, Value]:
@@ -98,12 +118,14 @@ class Stage(ABC):
 
 
 class StageCircuit(wiring.Component):
-    """A stage between streams `i0`, `i1`, ... and `o`, which carry one code a beat, in storage order."""
+    """A stage between streams `i0`, `i1`, ... and `o`, which carry one ordinal a beat, in storage order."""
 
     def __init__(self, stage: Stage) -> None:
         self.stage = stage
-        inputs = {f"i{k}": In(stream.Signature(code_shape(tensor))) for k, tensor in enumerate(stage.inputs)}
-        super().__init__({**inputs, "o": Out(stream.Signature(code_shape(stage.step.output)))})
+        inputs = {f"i{k}": In(stream.Signature(stage.payload(tensor))) for k, tensor in enumerate(stage.inputs)}
+        if stage.feed:
+            inputs["weights"] = In(stream.Signature(stage.feed.width))
+        super().__init__({**inputs, "o": Out(stream.Signature(stage.payload(stage.step.output)))})
         self.inputs = [getattr(self, name) for name in inputs]
 
     def elaborate(self, platform: Any) -> Module:

@@ -12,7 +12,8 @@ from bittrue.graphs.ops import Array, Move
 from bittrue.graphs.program import Step, Tensor
 from bittrue.hdl.arithmetic import Pipeline, code_bits, holding, update
 from bittrue.hdl.constants import Constants
-from bittrue.hdl.memories import Ram, address_bits
+from bittrue.hdl.memories import Image, Ram, address_bits
+from bittrue.hdl.numbers import from_ordinal
 from bittrue.hdl.stages.base import HANDSHAKE, Stage, earliest_starts
 
 
@@ -74,9 +75,15 @@ class MoveStage(Stage):
         return [ring.lead for ring in self.rings]
 
     @property
-    def memory_bits(self) -> int:
-        rings = sum(ring.depth * code_bits(ring.tensor) for ring in self.rings)
-        return super().memory_bits + self.order.memory_bits + rings
+    def rams(self) -> list[tuple[int, int]]:
+        return [*super().rams, *((ring.depth, code_bits(ring.tensor)) for ring in self.rings)]
+
+    @property
+    def roms(self) -> list[tuple[int, int]]:
+        return [*super().roms, *self.order.roms]
+
+    def images(self, step: Step) -> dict[str, Image]:
+        return super().images(step) | self.order.named(f"{self.name}_order")
 
     def departures(self, arrivals: Sequence[Array]) -> Array:
         available = np.zeros(self.step.output.size, np.int64)
@@ -114,7 +121,8 @@ class MoveStage(Stage):
         pipe = Pipeline(m, take, **order)
         pipe.step()
         value = Const(0)
-        for k, ram in enumerate(rams):
-            value = Mux((pipe["source"] == k) & ~pipe["blank"].any(), ram.data, value)
+        for k, (ring, ram) in enumerate(zip(self.rings, rams, strict=True)):
+            picked = ram.data if self.step.only_picks else from_ordinal(m, ram.data, ring.tensor.format).value
+            value = Mux((pipe["source"] == k) & ~pipe["blank"].any(), picked, value)
         pipe.step(self.requantization.sum_shape, value=value)
         return take, pipe.valid, pipe["value"]

@@ -1,6 +1,7 @@
 """Stages that make each value from the values at the same place of their inputs."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
@@ -9,9 +10,11 @@ from amaranth import Cat, Module, Signal, Value
 
 from bittrue.graphs.ops import Array, Lookup, Product, Sum
 from bittrue.graphs.program import Step
+from bittrue.graphs.whole import unbounded
 from bittrue.hdl.arithmetic import Factor, Pipeline, add_trees, tree_depth
 from bittrue.hdl.constants import Constants
 from bittrue.hdl.memories import Image, Rom
+from bittrue.hdl.numbers import from_ordinal
 from bittrue.hdl.stages.base import Stage, earliest_starts
 
 
@@ -32,18 +35,32 @@ class PointwiseStage(Stage):
 
     @cached_property
     def _table(self) -> Image | None:
-        if not isinstance(op := self.step.op, Lookup):
-            return None
-        [x] = self.inputs
-        return Image(op.table[x.low - op.first : x.high + 1 - op.first, None], (self.requantization.sum_shape.width,))
+        return self._table_of(self.step.op) if isinstance(self.step.op, Lookup) else None
+
+    def _table_of(self, op: Lookup) -> Image:
+        ordinals = self.inputs[0].ordinals
+        entries = op.table.take(np.arange(ordinals.start, ordinals.stop) - op.first, mode="clip")[:, None]
+        width = self.requantization.sum_shape.width
+        return Image(entries.astype(np.int64) if width < 63 else unbounded(entries), (width,))
+
+    def images(self, step: Step) -> dict[str, Image]:
+        images = super().images(step)
+        if isinstance(step.op, Sum):
+            gains = zip(self._factors, step.op.gains, strict=True)
+            fields = {name: array for factor, gain in gains for name, array in factor.fields_for(gain).items()}
+            images |= self._gains.refilled(fields).named(f"{self.name}_gains")
+        if isinstance(step.op, Lookup):
+            images[f"{self.name}_lookup"] = self._table_of(step.op)
+        return images
 
     @property
     def sum_latency(self) -> int:
         return {Sum: 2 + tree_depth(len(self.inputs)), Product: 2, Lookup: 3}.get(type(self.step.op), 1)
 
     @property
-    def memory_bits(self) -> int:
-        return super().memory_bits + self._gains.memory_bits + (self._table.bits if self._table else 0)
+    def roms(self) -> list[tuple[int, int]]:
+        table = [(len(self._table.codes), self._table.width)] if self._table else []
+        return [*super().roms, *self._gains.roms, *table]
 
     def departures(self, arrivals: Sequence[Array]) -> Array:
         return earliest_starts(np.max(arrivals, axis=0), np.arange(self.step.output.size)) + self.latency
@@ -55,16 +72,22 @@ class PointwiseStage(Stage):
         m.d.comb += [port.ready.eq(take) for port in inputs]
         pipe = Pipeline(m, take, **gains)
         pipe.step(**{f"x{k}": port.payload for k, port in enumerate(inputs)})
+        xs = [from_ordinal(m, pipe[f"x{k}"], x.format) for k, x in enumerate(self.inputs)]
         if self._factors:
-            pipe.step(shape, **{f"x{k}": f.apply(pipe, pipe[f"x{k}"]) for k, f in enumerate(self._factors)})
+            terms = (
+                replace(x, significand=f.apply(pipe, x.significand)) for x, f in zip(xs, self._factors, strict=True)
+            )
+            pipe.step(shape, **{f"x{k}": term.value for k, term in enumerate(terms)})
             pipe.add(x0=add_trees(pipe, [[pipe[f"x{k}"] for k in range(len(inputs))]], shape)[0])
         elif self._table:
             m.submodules.lookup = rom = Rom(f"{self.name}_lookup", self._table)
-            m.d.comb += [rom.address.eq(pipe["x0"] - self.inputs[0].low), rom.read.eq(pipe.valid)]
+            m.d.comb += [rom.address.eq(pipe["x0"] - self.inputs[0].ordinals[0]), rom.read.eq(pipe.valid)]
             pipe.step()
-            pipe.step(x0=rom.data)
+            pipe.step(x0=rom.data.as_signed() if shape.signed else rom.data)
         elif isinstance(self.step.op, Product):
-            pipe.step(shape, x0=pipe["x0"] * pipe["x1"])
+            pipe.step(shape, x0=(xs[0] * xs[1]).value)
+        elif not self.step.only_picks:
+            pipe.add(x0=xs[0].value)
         assert pipe.depth == self.sum_latency
         return take, pipe.valid, pipe["x0"]
 
@@ -77,8 +100,8 @@ class WireStage(PointwiseStage):
         return 0
 
     @property
-    def memory_bits(self) -> int:
-        return 0
+    def rams(self) -> list[tuple[int, int]]:
+        return []
 
     def build(self, m: Module, inputs: Sequence[Any], output: Any) -> None:
         [source] = inputs

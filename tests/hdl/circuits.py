@@ -2,11 +2,16 @@
 
 import numpy as np
 
+import bittrue
 from bittrue.graphs.formats import Fixed
 from bittrue.graphs.ops import Conv, Move, Pool, Sum, Window
 from bittrue.graphs.program import Requantizer, Step
+from bittrue.graphs.rounding import Rounding
 from bittrue.hardware import cosimulate, write_verilog
+from bittrue.hdl.planner import plan
+from tests.networks import random_network
 from tests.programs import program_of, source
+from tests.sim.test_datapaths import OPERANDS, SUMS
 
 S8 = Fixed(8)
 SAME = Window((3, 3), pads=(1, 1, 1, 1))
@@ -53,14 +58,28 @@ def residual(shape=(8, 7, 3), depth=2):
     return program_of([x], *steps, add("join", x.tensor, steps[-1].output))
 
 
-def verify(program, folder, multipliers=None, simulator="icarus", frames=6):
+def quantized_network(seed):
+    """A random ONNX network in random formats, and a random budget. Formats that the quantiser refuses are redrawn."""
+    network, rng = random_network(seed, max_layers=3, max_size=5, max_channels=4), np.random.default_rng(seed)
+    for sums in [SUMS] * 3 + [[{}]] * 30:
+        options = rng.choice(OPERANDS) | rng.choice(sums) | {"rounding": str(rng.choice(list(Rounding)))}
+        try:
+            program = bittrue.quantize(network.model, network.samples, **options, threads=1)
+        except bittrue.InputError:
+            continue
+        return program, plan(program).minimum + int(rng.integers(12))
+    raise AssertionError(f"No format suits {network}.")
+
+
+def verify(program, folder, multipliers=None, simulator="icarus", frames=6, **options):
     """The circuit equals the golden model, and is as fast as predicted."""
-    design = write_verilog(program, folder, multipliers=multipliers)
+    design = write_verilog(program, folder, multipliers=multipliers, **options)
     run = cosimulate(folder, frames=frames, simulator=simulator)
     assert run.failure is None, run.failure.message
     assert (run.mismatches, run.frames) == (0, frames)
     streams = [step.output for step in program.steps] + [program.tensors[port.tensor] for port in program.outputs]
     assert run.values == 2 * frames * sum(x.size for x in streams)
-    assert abs(run.cycles_per_frame - design.cycles_per_frame) <= max(0.02 * run.cycles_per_frame, 1)
+    if not design.external_bytes:  # else a short run gains by what was fetched ahead
+        assert abs(run.cycles_per_frame - design.cycles_per_frame) <= max(0.02 * run.cycles_per_frame, 1)
     assert design.latency_cycles <= run.latency_cycles
     return design, run

@@ -9,6 +9,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from cocotb_tools.check_results import get_results
 
 from bittrue.golden.model import Golden
 from bittrue.graphs.errors import InputError
@@ -126,6 +127,20 @@ def test_samples_are_counted_across_batches(design, monkeypatch):
     samples[:6] = 0
     edit(design / "rtl/network_l0_conv_weights.hex", r"\A.*", "7f7f7f")
     assert failure_of(design, samples=samples, frames=9).sample == 6
+
+
+def test_the_fast_mode_scores_the_circuits_own_outputs(design, tmp_path, monkeypatch):
+    monkeypatch.setattr("bittrue.hardware._FAST_FRAMES", 4)
+    samples = random_samples(small_cnn(), 10)["x"]
+    labels = Golden(small_cnn()).run(samples)["dense"].reshape(10, 4).argmax(axis=1)
+    labels[[1, 5, 9]] ^= 1
+    options = {"samples": (samples, labels), "mode": "fast", "simulator": "icarus", "junit": tmp_path / "results.xml"}
+    run = cosimulate(design, **options)
+    assert (run.frames, run.values, run.mismatches, run.score) == (10, 40, 0, 70)
+    assert get_results(tmp_path / "results.xml") == (3, 0)
+    edit(design / DENSE_WEIGHTS, r"\A.*", "7f")
+    assert (run := cosimulate(design, **options)).failure.stream == "m_axis" and run.score is None
+    assert get_results(tmp_path / "results.xml") == (1, 1)
 
 
 def test_verilator_agrees_with_icarus(design):

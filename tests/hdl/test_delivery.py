@@ -56,9 +56,12 @@ def test_any_name_stays_harmless_text(tmp_path, names):
     assert [row.replace(r"\|", "").count("|") for row in rows] == [6] * 5
 
 
-@pytest.mark.parametrize("seed", range(6))
+@pytest.mark.parametrize("seed", range(8))
 def test_verilators_lint_is_clean(tmp_path, seed):
-    design = write_verilog(random_program(seed, max_steps=10, max_channels=8), tmp_path, name="wire")
+    options = {"load_weights": True, "stream_bits": 64, "on_chip_bits": 0} if seed % 2 else {}
+    design = write_verilog(
+        random_program(seed, max_steps=10, max_channels=8, exotic=seed > 2), tmp_path, name="wire", **options
+    )
     files = sorted(path.name for pattern in ("*.vlt", "*.v") for path in (tmp_path / "rtl").glob(pattern))
     command = ["verilator_bin", "--lint-only", "-Wall", "--top-module", design.top, *files]
     environment = provide_tool("verilator").environment()

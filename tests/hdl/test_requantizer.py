@@ -49,16 +49,13 @@ def requantize(step, sums):
     return codes
 
 
-@pytest.mark.parametrize("precision", [None])
 @pytest.mark.parametrize("rounding", list(Rounding)[:-1])
-def test_every_sum(rounding, precision):
+def test_every_sum(rounding):
     x, format = source((1, 1, len(SHIFTS)), "s7").tensor, Fixed(8)
     constants = {"multiplier": constant(3), "offset": constant(-4), "rounding": rounding}
     scaling = step("r", Sum(np.array([[1]])), x, shift=SHIFTS, bias=2, format=format, **constants)
     expected = []
     for total in range(-64, 64):
         value = (total + 2) * 3 - 4
-        for shift in SHIFTS:
-            excess = max(value.bit_length() - shift - precision, 0) if precision else 0
-            expected.append(min(max(rounded(value, shift + excess, rounding) << excess, format.low), format.high))
+        expected += [min(max(rounded(value, shift, rounding), format.low), format.high) for shift in SHIFTS]
     assert requantize(scaling, np.arange(-64, 64).repeat(len(SHIFTS)).tolist()) == expected
