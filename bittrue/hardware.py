@@ -110,7 +110,10 @@ def write_verilog(
         cycles = math.floor(clock_mhz * 1e6 / fps)
     with progress("Writing Verilog"):
         design = plan(program, multipliers=multipliers, cycles=cycles, options=options)
-        files = design_files(design, name, emit(design, name), program, _known_answers(program), clock_mhz)
+        try:
+            files = design_files(design, name, emit(design, name), program, _known_answers(program), clock_mhz)
+        except MisfitError as error:
+            raise InputError(f"{error} Leave out --load-weights.") from error
         write_folder(Path(directory), files)
     result = _describe(design, directory, name, clock_mhz, part.family if part else "xc7")
     return replace(result, device=part.name, missed=advise(design, part)) if part else result

@@ -9,12 +9,13 @@ from functools import cached_property
 import numpy as np
 
 from bittrue.graphs.errors import InputError
-from bittrue.graphs.ops import Conv, Move, Pool, Product
+from bittrue.graphs.ops import Conv, Lookup, Move, Pool, Product
 from bittrue.graphs.program import Program, Step
 from bittrue.hdl.arithmetic import Factor, code_bits, code_shape
 from bittrue.hdl.datapath import group_size
 from bittrue.hdl.external import Feed
 from bittrue.hdl.memories import Fifo, Image
+from bittrue.hdl.ports import axis_ports
 from bittrue.hdl.reloading import MisfitError, require_fit, require_same_structure, with_room
 from bittrue.hdl.requantizer import Requantization
 from bittrue.hdl.stages.base import HANDSHAKE, Stage
@@ -107,6 +108,9 @@ class Design:
         for stage, step in zip(self.stages, program.steps, strict=True):
             try:
                 require_fit(code_shape(step.output), code_shape(stage.step.output), "its outputs")
+                if isinstance(step.op, Lookup | Pool):  # a table's ends, and the padding of a maximum, are built in
+                    [new], [old] = step.inputs, stage.step.inputs
+                    require_fit(new.low < old.low or new.high > old.high, False, "a wider range of inputs")
                 images |= stage.images(step)
             except MisfitError as error:
                 raise MisfitError(f"Layer {step.name!r} does not fit the design: {error}.") from error
@@ -166,6 +170,7 @@ def plan(
     options, request = options or Options(), {"multipliers": multipliers, "cycles": cycles}
     if options.unroll:
         return _unroll(program, options, request)
+    axis_ports(program, options.stream_bits)  # refuses a stream that is too narrow
     weight_bits = sum(_weight_bits(step) for step in program.steps if not options.is_outside(step))
     if weight_bits > MAX_WEIGHT_BITS:
         raise InputError(

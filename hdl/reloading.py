@@ -7,7 +7,7 @@ import numpy as np
 from amaranth import Shape
 
 from bittrue.graphs.formats import Fixed
-from bittrue.graphs.ops import Array, Conv, Move
+from bittrue.graphs.ops import Array, Conv, Lookup, Move
 from bittrue.graphs.program import Program, Step
 from bittrue.graphs.rounding import Rounding
 from bittrue.graphs.whole import unbounded
@@ -67,7 +67,11 @@ def _structure(program: Program, step: Step) -> dict[str, object]:
     registers = (path.accumulator, path.products) if path else ()
     settings = {name: value for name, value in vars(step.op).items() if not isinstance(value, np.ndarray)}
     return {
-        "operation": (type(step.op), settings, step.op.runs.tolist() if isinstance(step.op, Move) else None),
+        "operation": (
+            type(step.op),
+            {} if isinstance(step.op, Lookup) else settings,
+            step.op.runs.tolist() if isinstance(step.op, Move) else None,
+        ),
         "shape": step.shape,
         "inputs": [list(program.tensors).index(x.name) for x in step.inputs],
         "weight format": step.weight_format and step.weight_format.at(None),
@@ -84,6 +88,9 @@ def with_room(program: Program) -> Program:
     for step in program.steps:
         parts = {field.name: getattr(step, field.name) for field in fields(step)}
         parts["inputs"] = tuple(tensors[x.name] for x in step.inputs)
+        if isinstance(op := step.op, Lookup):  # the entries that it lacks cannot be reached yet
+            ordinals = parts["inputs"][0].ordinals
+            parts["op"] = Lookup(op.table.take(np.array(ordinals) - op.first, mode="clip"), ordinals.start)
         steps.append((AnyWeights if isinstance(step.op, Conv) else Step)(**parts))
         tensors[step.name] = steps[-1].output
     return replace(program, steps=tuple(steps))
