@@ -45,7 +45,32 @@ def equalize(calibration: Calibration) -> Graph:
             inverse = (1 / scales).reshape(conv.groups, 1, 1, -1).repeat(len(conv.weights) // conv.groups, axis=0)
             nodes[first.name] = replace(first, gain=compact(first.gain * scales), offset=compact(first.offset * scales))
             nodes[second.name] = replace(second, op=replace(conv, weights=(conv.weights * inverse).astype(np.float32)))
-    return replace(calibration.graph, nodes=tuple(nodes.values()))
+    return _levelled(replace(calibration.graph, nodes=tuple(nodes.values())))
+
+
+def _levelled(graph: Graph) -> Graph:
+    """Bring the weights of whole layers in a chain to one size, for the sake of formats that they share.
+
+    The factors are powers of two, so they change nothing for formats with a scale of their own.
+    """
+    nodes, following = dict(graph.named), {first.name: second.name for first, second in pairs(graph)}
+    for head in following.keys() - following.values():
+        chain = [head]
+        while chain[-1] in following:
+            chain.append(following[chain[-1]])
+        sizes = np.log2([_weight_size(nodes[name]) for name in chain])
+        outputs = 2.0 ** np.rint(np.cumsum(sizes.mean() - sizes).clip(-20, 20))
+        outputs[-1] = 1
+        for name, before, after in zip(chain, [1, *outputs], outputs, strict=False):
+            nodes[name] = replace(
+                nodes[name], gain=nodes[name].gain * after / before, offset=nodes[name].offset * after
+            )
+    return replace(graph, nodes=tuple(nodes.values()))
+
+
+def _weight_size(node: Node) -> float:
+    assert isinstance(node.op, Conv)
+    return float(np.abs(node.op.weights * node.gain.reshape(-1, 1, 1, 1)).mean() / node.input_gain) or 1.0
 
 
 def _commutes(node: Node) -> bool:

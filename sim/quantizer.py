@@ -54,17 +54,22 @@ class Quantizer:
             raise InputError(
                 "equalize would have no effect: no two float convolutions follow one another. Leave it out."
             )
-        if plan.scheme == "fixed":
-            return self._single_formats(plan, choices)
         chains = pairs(self.graph)
         formats = [
             f for a, b in chains for f in (choices.weights(a)[0], choices.weights(b)[0], choices.output(a, True)[0])
         ]
         # A scale that the Plan pins was chosen for the tensors as they are.
         is_open = plan.equalize is None and not choices.is_literal and not any(format.scale for format in formats)
-        if is_open and any(format.bits < _AMPLE_BITS or plan.weight_scales == "tensor" for format in formats):
-            return [replace(plan, equalize=False), replace(plan, equalize=True)]
-        return [replace(plan, equalize=bool(plan.equalize)) if chains else plan]
+        shares_scales = plan.weight_scales == "tensor" or plan.scheme == "fixed"
+        may_help = is_open and any(format.bits < _AMPLE_BITS or shares_scales for format in formats)
+        plans = (
+            [replace(plan, equalize=each) for each in ([False, True] if may_help else [bool(plan.equalize)])]
+            if chains
+            else [plan]
+        )
+        return (
+            [one for each in plans for one in self._single_formats(each, choices)] if plan.scheme == "fixed" else plans
+        )
 
     @cached_property
     def _plain(self) -> Calibration:
@@ -88,7 +93,7 @@ class Quantizer:
 
     def _single_formats(self, plan: Plan, choices: Choices) -> list[Plan]:
         """Plain fixed point: one format for weights and tensors or, if their widths differ, one for each."""
-        graph, spreads = self.graph, self.calibration(plan).spreads
+        graph, spreads = self.calibration(plan).graph, self.calibration(plan).spreads
         convs = [node for node in graph.nodes if isinstance(node.op, Conv) and not node.weight_format]
         kinds: dict[str, list[Spread]] = {"weights": [], "activations": []}
         for node in convs:
@@ -104,12 +109,7 @@ class Quantizer:
             for key, bits in free.items()
         }
         fractions = {key: _best_fraction(shared[key], bits, choices.is_literal) for key, bits in free.items()}
-        spent = {
-            "bits": None,
-            "weight_bits": None,
-            "act_bits": None,
-            "equalize": bool(plan.equalize) if pairs(graph) else None,
-        }
+        spent = dict.fromkeys(("bits", "weight_bits", "act_bits"))
         tries = (0,) if choices.is_literal or not free else (0, 1, -1)
         return [
             replace(plan, **spent | {key: Fixed(bits, True, fractions[key] + more) for key, bits in free.items()})  # type: ignore[arg-type]
