@@ -144,7 +144,8 @@ def _count(cells: dict[str, int], target: str) -> Resources:
 
 def _place(result: SynthResult, work: Path, part: Device, clock_mhz: float | None) -> SynthResult:
     options = f"{part.nextpnr} --json netlist.json --report report.json --timing-allow-fail --seed 1"
-    options += f" --freq {float(clock_mhz or DEFAULT_CLOCK_MHZ)}"
+    # DSP blocks lie in a few rows. With the default weight on timing, their registers are placed far from them.
+    options += f" --freq {float(clock_mhz or DEFAULT_CLOCK_MHZ)} --placer-heap-timingweight 50"
     try:
         with progress("Placing and routing"):
             _run("nextpnr", [_NEXTPNR.format(part.family), *options.split()], work)
