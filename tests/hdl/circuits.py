@@ -61,10 +61,10 @@ def residual(shape=(8, 7, 3), depth=2):
 def quantized_network(seed):
     """A random ONNX network in random formats, and a random budget. Formats that the quantiser refuses are redrawn."""
     network, rng = random_network(seed, max_layers=3, max_size=5, max_channels=4), np.random.default_rng(seed)
-    for sums in [SUMS] * 3 + [[{}]] * 30:
-        options = rng.choice(OPERANDS) | rng.choice(sums) | {"rounding": str(rng.choice(list(Rounding)))}
+    for sums in [SUMS] * 3 + [[{}]] * 30 + [None]:  # a network that only picks values takes no option at all
+        options = sums and rng.choice(OPERANDS) | rng.choice(sums) | {"rounding": str(rng.choice(list(Rounding)))}
         try:
-            program = bittrue.quantize(network.model, network.samples, **options, threads=1)
+            program = bittrue.quantize(network.model, network.samples, **options or {}, threads=1)
         except bittrue.InputError:
             continue
         return program, plan(program).minimum + int(rng.integers(12))
