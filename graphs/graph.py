@@ -9,7 +9,7 @@ import networkx as nx
 import numpy as np
 
 from bittrue.graphs.formats import Format, Grid
-from bittrue.graphs.ops import Array, Conv, Move, Pool, Product, Shape, Sum, count_macs
+from bittrue.graphs.ops import Array, Conv, Move, Pool, Product, Shape, Sum, count_macs, selects
 from bittrue.graphs.ports import Port
 
 
@@ -59,8 +59,13 @@ class Node:
 
     @property
     def selects(self) -> bool:
-        """Whether the primitive only picks among its inputs' values."""
-        return isinstance(self.op, Move) or (isinstance(self.op, Pool) and self.op.kind == "max")
+        return selects(self.op)
+
+    @property
+    def scaled_weights(self) -> Array:
+        """A convolution's weights, with each channel's gain folded in."""
+        assert isinstance(self.op, Conv)
+        return self.op.weights * self.gain.reshape(-1, 1, 1, 1)
 
     @property
     def macs(self) -> int:

@@ -192,3 +192,8 @@ def compact(constant: Any) -> Array:
         if (array == first).all():
             array = first
     return array
+
+
+def selects(op: object) -> bool:
+    """Whether the primitive only picks among its inputs' values."""
+    return isinstance(op, Move) or (isinstance(op, Pool) and op.kind == "max")

@@ -27,6 +27,7 @@ from bittrue.graphs.ops import (
     Sum,
     count_macs,
     require,
+    selects,
 )
 from bittrue.graphs.ports import Port
 from bittrue.graphs.rounding import Rounding
@@ -159,13 +160,13 @@ class Step:
     @cached_property
     def only_picks(self) -> bool:
         """Whether it is a Move or a maximum that leaves the values that it picks as they are."""
-        r, picks = self.requantizer, isinstance(self.op, Move) or (isinstance(self.op, Pool) and self.op.kind == "max")
+        r = self.requantizer
         scales = self.bias.any() or r.offset.any() or r.shift.any() or (r.multiplier != 1).any()
         kept = all(
             (x.format, x.scale) == (self.format, self.scale) and r.low <= x.low and x.high <= r.high
             for x in self.inputs
         )
-        return picks and kept and not scales
+        return selects(self.op) and kept and not scales
 
     @cached_property
     def fits_words(self) -> bool:

@@ -123,7 +123,7 @@ def _cause(layer: str, part: str, blame: str, mend: Plan) -> Cause:
 
 def _of_weights(node: Node, step: Step, format: Format) -> Cause:
     assert isinstance(node.op, Conv) and step.weight_scales is not None
-    meant, scales = node.op.weights * node.gain.reshape(-1, 1, 1, 1), step.weight_scales.reshape(-1, 1, 1, 1)
+    meant, scales = node.scaled_weights, step.weight_scales.reshape(-1, 1, 1, 1)
     beyond = _energy(meant - meant.clip(float(format.low) * scales, float(format.high) * scales))
     blame = "range" if beyond > _energy(_weight_error(node, step, plain=True)) / 2 else "resolution"
     mended = format.at(None) if format.scale else _wider(format)
@@ -152,7 +152,7 @@ def _weight_error(node: Node, step: Step, plain: bool) -> Array:
         and step.weight_format
         and step.weight_scales is not None
     )
-    meant, scales = node.op.weights * node.gain.reshape(-1, 1, 1, 1), step.weight_scales.reshape(-1, 1, 1, 1)
+    meant, scales = node.scaled_weights, step.weight_scales.reshape(-1, 1, 1, 1)
     return np.asarray(
         (step.weight_format.round(meant / scales) if plain else step.op.weights) * scales - meant, np.float32
     )

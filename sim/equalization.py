@@ -32,7 +32,7 @@ def equalize(calibration: Calibration) -> Graph:
     for first, second in ((nodes[a.name], nodes[b.name]) for a, b in pairs(calibration.graph)):
         conv = second.op
         assert isinstance(conv, Conv)
-        weights = (conv.weights * second.gain.reshape(-1, 1, 1, 1)).reshape(conv.groups, -1, *conv.weights.shape[1:])
+        weights = second.scaled_weights.reshape(conv.groups, -1, *conv.weights.shape[1:])
         rows = weights / (np.sqrt(np.square(weights).mean(axis=(2, 3, 4), keepdims=True)) + 1e-30)
         weight, size = np.sqrt(np.square(rows).mean(axis=(1, 2, 3))).ravel(), calibration.spreads[second.inputs[0]].rms
         alive = (weight > 1e-6) & (size > 1e-6 * size.max())
@@ -69,8 +69,7 @@ def _levelled(graph: Graph) -> Graph:
 
 
 def _weight_size(node: Node) -> float:
-    assert isinstance(node.op, Conv)
-    return float(np.abs(node.op.weights * node.gain.reshape(-1, 1, 1, 1)).mean() / node.input_gain) or 1.0
+    return float(np.abs(node.scaled_weights).mean() / node.input_gain) or 1.0
 
 
 def _commutes(node: Node) -> bool:

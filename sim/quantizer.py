@@ -97,9 +97,8 @@ class Quantizer:
         convs = [node for node in graph.nodes if isinstance(node.op, Conv) and not node.weight_format]
         kinds: dict[str, list[Spread]] = {"weights": [], "activations": []}
         for node in convs:
-            assert isinstance(node.op, Conv)
             kinds["weights"].append(Spread())
-            kinds["weights"][-1].add(node.op.weights * node.gain.reshape(-1, 1, 1, 1) / node.input_gain)
+            kinds["weights"][-1].add(node.scaled_weights / node.input_gain)
         hidden = [node.name for node in graph.nodes if node.name not in graph.output_tensors and not node.grid]
         kinds["activations"] = [spreads[choices.carried_to(name)] for name in hidden]
         widths = {"weights": plan.weight_bits or plan.bits or 8, "activations": plan.act_bits or plan.bits or 8}

@@ -12,7 +12,7 @@ import numpy as np
 
 from bittrue.graphs.evaluate import apply
 from bittrue.graphs.formats import Format
-from bittrue.graphs.ops import Array, Conv, Lookup, Move, Pool, Product, Sum
+from bittrue.graphs.ops import Array, Conv, Lookup, Pool, Product, Sum, selects
 from bittrue.graphs.program import Step, Tensor
 from bittrue.graphs.progress import notify
 from bittrue.graphs.rounding import Rounding
@@ -32,7 +32,7 @@ class RealStep:
         self.gain, self.offset = (
             np.ldexp(constant.astype(np.float64), -r.shift) for constant in (r.multiplier, r.offset)
         )
-        self.picks = isinstance(op, Lookup | Move) or (isinstance(op, Pool) and op.kind == "max")
+        self.picks = isinstance(op, Lookup) or selects(op)
         self.sums_are_exact = _largest(*step.exact_range) < _EXACT or (self.picks and not step.bias.any())
         self.scaling_is_exact = (not r.offset.any() and (np.abs(np.frexp(self.gain)[0]) == 0.5).all()) or (
             _largest(*step.scaled_range) + _largest(r.offset) < _EXACT
