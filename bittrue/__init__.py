@@ -4,6 +4,8 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from bittrue.approximation import approximate
+    from bittrue.automap import train_automap
     from bittrue.checking import check
     from bittrue.demo import run_demo
     from bittrue.exploration import search, sweep
@@ -16,6 +18,8 @@ if TYPE_CHECKING:
     from bittrue.graphs.progress import show_progress
     from bittrue.hardware import cosimulate, find_tools, synthesize, update_weights, write_verilog
     from bittrue.inspection import inspect
+    from bittrue.iteration import chebyshev
+    from bittrue.jetson import compare_jetson, pack_jetson, read_jetson
     from bittrue.loading import load, read_data
     from bittrue.quantization import quantize, save
     from bittrue.rounding import round_to
@@ -32,15 +36,20 @@ _MODULES = {
     "Program": "graphs.program",
     "Simulator": "sim.engine",
     "UnsupportedError": "graphs.importer",
+    "approximate": "approximation",
+    "chebyshev": "iteration",
     "check": "checking",
+    "compare_jetson": "jetson",
     "cosimulate": "hardware",
     "export": "exporting",
     "find_tools": "hardware",
     "finetune": "tuning",
     "inspect": "inspection",
     "load": "loading",
+    "pack_jetson": "jetson",
     "quantize": "quantization",
     "read_data": "loading",
+    "read_jetson": "jetson",
     "round_to": "rounding",
     "run_demo": "demo",
     "save": "quantization",
@@ -49,6 +58,7 @@ _MODULES = {
     "simulate": "simulation",
     "sweep": "exploration",
     "synthesize": "hardware",
+    "train_automap": "automap",
     "update_weights": "hardware",
     "write_verilog": "hardware",
 }
@@ -60,15 +70,20 @@ __all__ = [
     "Program",
     "Simulator",
     "UnsupportedError",
+    "approximate",
+    "chebyshev",
     "check",
+    "compare_jetson",
     "cosimulate",
     "export",
     "find_tools",
     "finetune",
     "inspect",
     "load",
+    "pack_jetson",
     "quantize",
     "read_data",
+    "read_jetson",
     "round_to",
     "run_demo",
     "save",
@@ -77,6 +92,7 @@ __all__ = [
     "simulate",
     "sweep",
     "synthesize",
+    "train_automap",
     "update_weights",
     "write_verilog",
 ]

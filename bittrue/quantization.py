@@ -35,6 +35,7 @@ class Options(TypedDict, total=False):
     scheme: str | None
     method: str | None
     equalize: bool | None
+    functions: str | None
     weights: str | None
     weight_scales: str | None
     activations: str | None

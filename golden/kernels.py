@@ -119,6 +119,57 @@ def lookup(first: int, stride: int, out: Codes, x: Codes, table: Codes, first_co
         out[n, row, column, channel] = table[x[n, row, column, channel] - first_code]
 
 
+@helper
+def _chebyshev_lane(t: int, j: int, newest: int, older: int, fraction: int) -> int:
+    """U[j] * newest - U[j-1] * older"""
+    before, u = 1 << fraction, 2 * t
+    for _ in range(j - 1):
+        before, u = u, _divide(2 * t * u - (before << fraction), fraction, EVEN)
+    return _divide(u * newest - before * older, fraction, EVEN)
+
+
+def series(first: int, stride: int, out: Codes, x: Codes, coefficients: Codes, settings: Codes) -> None:
+    """`settings` has lanes, fraction, first code, segment bits, shift, low and high."""
+    lanes, fraction, length = settings[0], settings[1], 1 << settings[3]
+    for i in range(first, out.size, stride):
+        n, row, column, channel = locate(i, out)
+        place = min(max(int(x[n, row, column, channel]) - settings[2], 0), len(coefficients) * length - 1)
+        segment, t = place // length, (2 * (place % length) + 1 - length) * ((1 << fraction) // length)
+        older, newest = 1 << fraction, t
+        seeds = older, newest
+        total = coefficients[segment, 0] * older + coefficients[segment, 1] * newest
+        for k in range(2, coefficients.shape[1]):
+            lane = (k - 2) % lanes + 1
+            if lane == 1:
+                seeds = older, newest
+            older, newest = newest, _chebyshev_lane(t, lane, seeds[1], seeds[0], fraction)
+            total += coefficients[segment, k] * newest
+        out[n, row, column, channel] = min(max(_divide(total, settings[4], EVEN), settings[5]), settings[6])
+
+
+@helper
+def along(x: Codes, axis: int, n: int, row: int, column: int, channel: int, place: int) -> Any:
+    return x[n, row, place, channel] if axis else x[n, place, column, channel]
+
+
+def transform(first: int, stride: int, out: Codes, x: Codes, matrix: Codes, axis: int) -> None:
+    for i in range(first, out.size, stride):
+        n, row, column, channel = locate(i, out)
+        total = 0
+        for place in range(matrix.shape[1]):
+            total += matrix[column if axis else row, place] * along(x, axis, n, row, column, channel, place)
+        out[n, row, column, channel] = total
+
+
+def shrink(first: int, stride: int, out: Codes, x: Codes, gains: Codes, thresholds: Codes) -> None:
+    """Add one input's soft threshold to `out`."""
+    for i in range(first, out.size, stride):
+        n, row, column, channel = locate(i, out)
+        value, threshold = x[n, row, column, channel], thresholds[row, column]
+        if abs(value) > threshold:
+            out[n, row, column, channel] += gains[row, column] * (value - threshold if value > 0 else value + threshold)
+
+
 def move(first: int, stride: int, out: Codes, x: Codes, picks: Codes) -> None:
     """Copy what one input contributes. `picks` has each output value's place in that input, or -1."""
     for i in range(first, out.size, stride):

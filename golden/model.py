@@ -6,8 +6,9 @@ from collections.abc import Iterator, Mapping
 import numpy as np
 
 from bittrue.golden import kernels, limbs, runner
+from bittrue.graphs.chebyshev import Series
 from bittrue.graphs.formats import Format, Minifloat
-from bittrue.graphs.ops import Array, Conv, Lookup, Move, Pool, Product, Sum, Window
+from bittrue.graphs.ops import Array, Conv, Lookup, Move, Pool, Product, Shrink, Sum, Transform, Window
 from bittrue.graphs.program import Program, Step
 from bittrue.graphs.rounding import Rounding
 from bittrue.graphs.samples import Samples, frame_numbers
@@ -69,8 +70,12 @@ def _plain(step: Step) -> Iterator[runner.Call]:
             calls = [("add", (name,), (_int64(gain[None, None]),)) for name, gain in zip(names, gains, strict=True)]
         case Product():
             calls = [("product", names, ())]
-        case Lookup(table, first):
-            calls = [("lookup", names, (_int64(table), first))]
+        case Lookup(table, first, series):
+            calls = [_series(series, names) if series else ("lookup", names, (_int64(table), first))]
+        case Transform(axis=axis, matrix=matrix):
+            calls = [("transform", names, (_int64(matrix), axis))]
+        case Shrink(gains, thresholds):
+            calls = [("shrink", (name,), (_int64(gains[k]), _int64(thresholds[k]))) for k, name in enumerate(names)]
         case Move():
             calls = _moves(step.op, names)
     constants = map(_int64, (step.bias, r.multiplier, r.offset, r.shift))
@@ -94,6 +99,12 @@ def _wide(step: Step) -> Iterator[runner.Call]:
             sums = [("term", (name,), (_float64(gain[None, None]),)) for name, gain in zip(names, gains, strict=True)]
         case Product():
             sums = [("times", names, ())]
+        case Transform(axis=axis, matrix=matrix):
+            sums = [("transformed", names, (_float64(matrix), axis))]
+        case Shrink(gains, thresholds):
+            sums = [("shrunk", (name,), (_float64(gains[k]), _float64(thresholds[k]))) for k, name in enumerate(names)]
+        case Lookup(series=Series() as series):
+            picks = [_series(series, names)]
         case Pool(_, window):
             picks = [("pool", names, (_window(window), True))]
         case Lookup(table, first):
@@ -107,6 +118,12 @@ def _wide(step: Step) -> Iterator[runner.Call]:
     for works, calls in ((False, picks), (True, [("start", (), (_float64(step.bias),)), *sums, finish])):
         for kernel, inputs, arguments in calls:
             yield runner.Call(kernel, step.name, step.shape, inputs, arguments, count, works)
+
+
+def _series(series: Series, names: tuple[str, ...]) -> _Call:
+    iteration = series.iteration
+    settings = [iteration.lanes, iteration.fraction, series.first, series.segment_bits, series.shift]
+    return "series", names, (_int64(series.coefficients), _int64([*settings, series.low, series.high]))
 
 
 def _moves(move: Move, names: tuple[str, ...]) -> list[_Call]:

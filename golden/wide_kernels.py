@@ -10,7 +10,7 @@ import math
 from typing import TYPE_CHECKING
 
 from . import limbs
-from .kernels import STOCHASTIC, broadcast, cell, helper, locate
+from .kernels import STOCHASTIC, along, broadcast, cell, helper, locate
 
 if TYPE_CHECKING:
     from .kernels import Codes
@@ -104,6 +104,24 @@ def times(first: int, stride: int, out: Codes, work: Codes, x: Codes, y: Codes) 
     for i in range(first, out.size, stride):
         n, row, column, channel = locate(i, out)
         limbs.add_product(work[i, 0], x[n, row, column, channel], y[n, row, column, channel], 0)
+
+
+def transformed(first: int, stride: int, out: Codes, work: Codes, x: Codes, matrix: Codes, axis: int) -> None:
+    for i in range(first, out.size, stride):
+        n, row, column, channel = locate(i, out)
+        for place in range(matrix.shape[1]):
+            value = along(x, axis, n, row, column, channel, place)
+            limbs.add_product(work[i, 0], value, matrix[column if axis else row, place], 0)
+
+
+def shrunk(first: int, stride: int, out: Codes, work: Codes, x: Codes, gains: Codes, thresholds: Codes) -> None:
+    """Add one input's soft threshold."""
+    for i in range(first, out.size, stride):
+        n, row, column, channel = locate(i, out)
+        value, threshold = x[n, row, column, channel], thresholds[row, column]
+        if abs(value) > threshold:
+            limbs.add_product(work[i, 0], value, gains[row, column], 0)
+            limbs.add_product(work[i, 0], -threshold if value > 0 else threshold, gains[row, column], 0)
 
 
 def look_up(first: int, stride: int, out: Codes, x: Codes, table: Codes, first_ordinal: int, precision: int) -> None:

@@ -8,7 +8,7 @@ import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
 from bittrue.graphs.graph import FloatOp, Function, Graph, Node
-from bittrue.graphs.ops import Array, Conv, Move, Pool, Product, Sum, Window
+from bittrue.graphs.ops import Array, Conv, Move, Pool, Product, Shrink, Sum, Transform, Window
 
 _BATCH_VALUES = 2**19
 
@@ -90,10 +90,21 @@ def apply(op: FloatOp, inputs: Sequence[Array]) -> Array:
             result = x * inputs[1]
         case Function(_, function):
             result = function(x).astype(x.dtype)
+        case Transform(axis=axis, matrix=matrix):
+            lines = x if axis else x.reshape(len(x), x.shape[1], -1)
+            result = (matrix.astype(x.dtype) @ lines).reshape(len(x), *op.output_shape([x.shape[1:]]))
+        case Shrink():
+            gains, thresholds = (constant[..., None].astype(x.dtype) for constant in (op.gains, op.thresholds))
+            terms = (gain * shrink(z, t) for z, gain, t in zip(inputs, gains, thresholds, strict=True))
+            result = functools.reduce(np.add, terms)
         case Move():
             flat = [np.zeros((len(x), 1), x.dtype), *(source.reshape(len(x), -1) for source in inputs)]
             result = np.concatenate(flat, axis=1).take(op.index([part.shape[1] for part in flat[1:]]), axis=1)
     return result
+
+
+def shrink(x: Array, thresholds: Array) -> Array:
+    return np.asarray(x - np.clip(x, -thresholds, thresholds))
 
 
 def windows(x: Array, window: Window, padding: float = 0) -> Array:

@@ -9,7 +9,20 @@ import networkx as nx
 import numpy as np
 
 from bittrue.graphs.formats import Format, Grid
-from bittrue.graphs.ops import Array, Conv, Move, Pool, Product, Shape, Sum, count_macs, selects
+from bittrue.graphs.ops import (
+    Array,
+    Conv,
+    Move,
+    Pool,
+    Product,
+    Shape,
+    Shrink,
+    Sum,
+    Transform,
+    count_macs,
+    is_fixed,
+    selects,
+)
 from bittrue.graphs.ports import Port
 
 
@@ -25,7 +38,7 @@ class Function:
         return shape
 
 
-FloatOp = Conv | Pool | Sum | Product | Function | Move
+FloatOp = Conv | Pool | Sum | Product | Function | Transform | Shrink | Move
 
 
 @dataclass(frozen=True, eq=False)
@@ -103,7 +116,7 @@ class Graph:
     @cached_property
     def is_quantized(self) -> bool:
         """Whether the model brought quantisation of its own."""
-        return any(node.grid or node.weight_format for node in self.nodes)
+        return any(node.grid or (node.weight_format and not is_fixed(node.op)) for node in self.nodes)
 
     @property
     def macs(self) -> int:

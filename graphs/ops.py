@@ -12,11 +12,17 @@ from typing import Any, Literal, Self
 import numpy as np
 from numpy.typing import NDArray
 
+from bittrue.graphs import transforms
+from bittrue.graphs.chebyshev import Series
+
 Shape = tuple[int, int, int]
 Array = NDArray[Any]
 
 MAX_TENSOR_SIZE = 2**26
 """Values in one tensor of one sample: 1024 x 1024 pixels of 64 channels."""
+MAX_FIXED_WEIGHT = 2**15 - 1
+FIXED_FILTER = "bittrue: fixed filter"
+"""The doc_string that marks an ONNX Conv as one."""
 
 
 def require(condition: object, problem: str) -> None:
@@ -63,12 +69,14 @@ class Window:
 class Conv:
     """Multiply-accumulate over a window, padded with zeros. A dense layer is a window that covers its whole input.
 
-    `weights` is (outputs, kernel rows, kernel columns, input channels of one group).
+    `weights` is (outputs, kernel rows, kernel columns, input channels of one group). A `fixed` filter's are not
+    learnt: they are small whole numbers, the same for every group, which a circuit builds from shifts and adds.
     """
 
     weights: Array
     window: Window = Window()
     groups: int = 1
+    fixed: bool = False
 
     def output_shape(self, inputs: Sequence[Shape]) -> Shape:
         [shape] = inputs
@@ -76,7 +84,17 @@ class Conv:
         require((rows, columns) == self.window.kernel, "the weights do not have the kernel's shape")
         require(channels * self.groups == shape[2], f"the weights take {channels * self.groups} of {shape[2]} channels")
         require(outputs % self.groups == 0, f"{outputs} outputs do not divide into {self.groups} groups")
+        require(
+            not self.fixed or can_be_fixed(self.weights, self.groups), "the weights are not those of a fixed filter"
+        )
         return *self.window.positions(shape), outputs
+
+
+def can_be_fixed(weights: Array, groups: int) -> bool:
+    filters = weights.reshape(groups, -1)
+    return bool(
+        (filters == np.rint(filters[0])).all() and np.abs(filters[0].astype(np.float64)).max() <= MAX_FIXED_WEIGHT
+    )
 
 
 @dataclass(frozen=True, eq=False)
@@ -122,15 +140,67 @@ class Product:
 class Lookup:
     """A function of one value: `table[ordinal - first]`. Only a Program has it; a Graph has the real function.
 
-    The ordinal counts codes from zero, so for all but a minifloat it is the value itself.
+    The ordinal counts codes from zero, so for all but a minifloat it is the value itself. With a `series`, the table
+    only lists that series' values: a circuit evaluates it, and holds no table.
     """
 
     table: Array
     first: int
+    series: Series | None = None
+
+    def __post_init__(self) -> None:
+        listed = not self.series or (self.series(np.arange(self.table.size) + self.first) == self.table).all()
+        require(listed, "the table is not that of its series")
 
     def output_shape(self, inputs: Sequence[Shape]) -> Shape:
         [shape] = inputs
         require(self.table.ndim == 1, "the table is not a list")
+        return shape
+
+
+@dataclass(frozen=True, eq=False)
+class Transform:
+    """`matrix @ x` down each column (`axis` 0) or along each row (1), for every channel.
+
+    The matrix is that of transforms.py, less the inputs that would be padding or, if `inverse`, the outputs that would
+    be cropped. A Program has the DCT's rounded to whole numbers.
+    """
+
+    kind: transforms.Kind
+    axis: int
+    inverse: bool
+    matrix: Array
+
+    @property
+    def size(self) -> int:
+        """How many frequencies there are."""
+        return int(self.matrix.shape[self.inverse])
+
+    def output_shape(self, inputs: Sequence[Shape]) -> Shape:
+        [(height, width, channels)] = inputs
+        outputs, length = self.matrix.shape
+        require(self.kind in transforms.KINDS and self.axis in (0, 1), "there is no such transform")
+        require(transforms.has_size(self.kind, self.size) and self.size == max(outputs, length), "it has no such size")
+        require(length == (height, width)[self.axis], "the transform does not fit its input")
+        full = transforms.matrix(self.kind, self.size, self.inverse)
+        require(self.kind == "dct" or (self.matrix == full[:outputs, :length]).all(), "the matrix is not of its kind")
+        return (height, outputs, channels) if self.axis else (outputs, width, channels)
+
+
+@dataclass(frozen=True, eq=False)
+class Shrink:
+    """A weighted sum of soft thresholds: each input moves toward zero by its threshold, and stops there.
+
+    `gains` and `thresholds` are (inputs, height, width): one for each frequency, shared by the channels.
+    """
+
+    gains: Array
+    thresholds: Array
+
+    def output_shape(self, inputs: Sequence[Shape]) -> Shape:
+        [shape] = set(inputs)
+        require(self.gains.shape == self.thresholds.shape == (len(inputs), *shape[:2]), "the gains do not fit")
+        require(self.thresholds.min() >= 0, "a threshold is negative")
         return shape
 
 
@@ -179,9 +249,20 @@ class Move:
         return self.shape
 
 
+def is_fixed(op: object) -> bool:
+    return isinstance(op, Conv) and op.fixed
+
+
 def count_macs(op: object, output: Shape) -> int:
-    """Multiply-accumulates of one sample."""
-    return output[0] * output[1] * op.weights.size if isinstance(op, Conv) else 0
+    """Multiply-accumulates of one sample. What takes only shifts and adds does not count."""
+    match op:
+        case Conv(weights, fixed=False):
+            return int(output[0] * output[1] * weights.size)
+        case Transform("dct", matrix=matrix):
+            return int(math.prod(output) * matrix.shape[1])
+        case Shrink(gains):
+            return math.prod(output) * len(gains)
+    return 0
 
 
 def compact(constant: Any) -> Array:

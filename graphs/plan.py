@@ -65,6 +65,7 @@ class Plan(_Settings):
     scheme: str | None = None
     method: str | None = None
     equalize: bool | None = None
+    functions: str | None = None
     input: Format | None = None
     calib_samples: int | None = None
     seed: int = 0
@@ -243,6 +244,7 @@ _SETTINGS = _LAYER | {
     "scheme": _one_of(SCHEMES, "scheme"),
     "method": _one_of(("compensated", "ristretto"), "method"),
     "equalize": _flag,
+    "functions": _one_of(("table", "series"), "kind of function unit"),
     "input": _tensor_format,
     "calib_samples": _whole(range(1, 100_001)),
     "seed": _whole(range(2**32)),

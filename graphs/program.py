@@ -24,7 +24,9 @@ from bittrue.graphs.ops import (
     Pool,
     Product,
     Shape,
+    Shrink,
     Sum,
+    Transform,
     count_macs,
     require,
     selects,
@@ -34,7 +36,7 @@ from bittrue.graphs.rounding import Rounding
 from bittrue.graphs.samples import Samples, by_input
 from bittrue.graphs.whole import is_whole, unbounded
 
-Op = Conv | Pool | Sum | Product | Lookup | Move
+Op = Conv | Pool | Sum | Product | Lookup | Transform | Shrink | Move
 
 MAX_SUM_BITS = 1000
 """Before or after the requantiser's multiplier. An exact sum of float32 products takes under 600."""
@@ -142,8 +144,10 @@ class Step:
         if isinstance(op, Lookup):
             needed = self.inputs[0].ordinals
             require(op.first <= needed.start and needed.stop <= op.first + op.table.size, "the table is too short")
+            require(not (op.series and self.inputs[0].format.precision), "a series takes no minifloat")
         if self.datapath:
-            require(isinstance(op, Conv) and self.datapath.lift.shape == self.shape[2:], "a datapath does not fit")
+            fits = isinstance(op, Conv) and not op.fixed and self.datapath.lift.shape == self.shape[2:]
+            require(fits, "a datapath does not fit")
         require(self._largest < 2.0**MAX_SUM_BITS, f"its sums need more than {MAX_SUM_BITS} bits")
         limits = np.array([r.low, r.high], np.float64)
         require(self.format.wrap or (self.format.round(limits) == limits).all(), f"{self.format} lacks its limits")
@@ -272,6 +276,15 @@ class Step:
                 )  # a square is not negative
             case Lookup(table):
                 low, high = number(np.array([table.min(initial=0), table.max(initial=0)]))
+            case Transform(axis=axis, matrix=matrix):
+                up, down = (
+                    np.expand_dims(number(part).sum(axis=1), (1 - axis, 2))
+                    for part in (matrix.clip(min=0), matrix.clip(max=0))
+                )
+                low, high = up * lows[0] + down * highs[0], up * highs[0] + down * lows[0]
+            case Shrink(gains):
+                up, down = (number(np.moveaxis(part, 0, -1)) for part in (gains.clip(min=0), gains.clip(max=0)))
+                low, high = (up @ lows + down @ highs)[..., None], (up @ highs + down @ lows)[..., None]
             case _:
                 low, high = lows.min(), highs.max()
         return number(self.bias) + low, number(self.bias) + high

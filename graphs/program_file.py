@@ -10,11 +10,12 @@ import numpy as np
 import safetensors
 import safetensors.numpy
 
+from bittrue.graphs.chebyshev import Iteration, Series
 from bittrue.graphs.datapath import Datapath, Register
 from bittrue.graphs.errors import InputError
 from bittrue.graphs.files import PathLike, check_replaceable, replacing
 from bittrue.graphs.formats import Fixed, Minifloat, Scaled, Signs
-from bittrue.graphs.ops import Array, Conv, Lookup, Move, Pool, Product, Sum, Window, require
+from bittrue.graphs.ops import Array, Conv, Lookup, Move, Pool, Product, Shrink, Sum, Transform, Window, require
 from bittrue.graphs.ports import Port, Softmax
 from bittrue.graphs.program import Input, Program, Requantizer, Step, Tensor
 from bittrue.graphs.rounding import Rounding
@@ -22,7 +23,7 @@ from bittrue.graphs.rounding import Rounding
 VERSION = 1
 
 _KEY = "bittrue"  # one key only: safetensors writes several in no fixed order
-_OPS = (Conv, Lookup, Move, Pool, Product, Sum, Window)
+_OPS = (Conv, Iteration, Lookup, Move, Pool, Product, Series, Shrink, Sum, Transform, Window)
 _NUMBERS = (Datapath, Fixed, Minifloat, Register, Requantizer, Scaled, Signs)
 _RECORDS = {kind.__name__: kind for kind in (*_OPS, *_NUMBERS, Input, Port, Program, Softmax, Step, Tensor)}
 

@@ -6,7 +6,7 @@ from typing import Any
 from bittrue.graphs.errors import InputError
 from bittrue.graphs.formats import Fixed, Format, Minifloat, Scaled, Signs
 from bittrue.graphs.graph import Function, Graph, Node
-from bittrue.graphs.ops import Conv, Product, Sum
+from bittrue.graphs.ops import Conv, Product, Sum, is_fixed
 from bittrue.graphs.plan import LayerPlan, Plan, check_known
 from bittrue.graphs.rounding import Rounding
 
@@ -95,12 +95,19 @@ class Choices:
 
     def datapath(self, node: Node) -> tuple[Any, Any, int, Rounding] | None:
         """The accumulator, the products' format, the group and their rounding, unless the sum is to be exact."""
+        if is_fixed(node.op):
+            return None
         accumulator, products = self._first(node, "accumulator"), self._first(node, "products")
         if not (accumulator or products):
             return None
         rounding = self._first(node, "accumulator_rounding") or self.layer(node).rounding or self.plan.rounding
         rounding = rounding if rounding and rounding is not Rounding.STOCHASTIC else Rounding.EVEN
         return accumulator, products, (accumulator and self._first(node, "group")) or 1, rounding
+
+    def functions(self, node: Node) -> str | None:
+        """Whether a function must be a table or a series. A model that is already quantised means its exact values."""
+        asked: str | None = "table" if node.grid else self._global("functions")
+        return asked or ("table" if self.graph.is_quantized else None)
 
     def input(self, name: str) -> Format | None:
         return self.plan.inputs.get(name) or self._global("input")
@@ -198,6 +205,8 @@ class Choices:
                 self.datapath(node)
                 if not self.weights(node)[0].scale and not node.weight_format:
                     self.per_tensor(node)
+            if isinstance(node.op, Function):
+                self.functions(node)
             if node.name in self.splits:
                 self.operand(node, True)
             if not node.grid and (not _passes_values(node) or self.is_pinned(node)):
@@ -211,7 +220,7 @@ class Choices:
         general = [field.name for field in fields(LayerPlan) if field.name != "skip"]
         given: list[tuple[str | None, str]] = [
             (None, key)
-            for key in (*general, "bits", "scheme", "input")
+            for key in (*general, "bits", "scheme", "input", "functions")
             if getattr(self.plan, key) and key not in exempt
         ]
         given += [
@@ -226,6 +235,8 @@ class Choices:
 
     def _why_not(self, name: str | None, key: str) -> str:
         node = self.graph.named.get(name or "")
+        if node and is_fixed(node.op) and key not in _OUTPUT_KEYS:
+            return "that layer is a fixed filter, which is exact"
         if node and ((node.weight_format and key in _WEIGHT_KEYS) or (node.grid and key in _OUTPUT_KEYS)):
             return "the model itself quantises that"
         if node and not isinstance(node.op, Conv) and key not in _OUTPUT_KEYS:
@@ -233,6 +244,7 @@ class Choices:
         return {
             "group": "it needs an accumulator that is not exact",
             "accumulator_rounding": "it needs an accumulator or products that are not exact",
+            "functions": "the model has no function of one value that is left to approximate",
             "skip": "that layer's output does not go both to multipliers and elsewhere",
         }.get(key, "all that it could set is fixed by the Plan, by another option or by the model's own quantisation")
 

@@ -23,6 +23,7 @@ from bittrue.sim.choices import Choices
 from bittrue.sim.constants import as_fraction, as_gains, significant
 from bittrue.sim.datapaths import with_datapath
 from bittrue.sim.engine import run_step
+from bittrue.sim.functions import choose_series
 from bittrue.sim.inputs import lower_input
 from bittrue.sim.weights import gains_from_inputs, round_weights
 
@@ -135,20 +136,33 @@ class _Lowering:
             yield replace(again, name=node.name + OPERAND)
 
     def _lookup(self, node: Node, x: Tensor) -> Step:
-        assert isinstance(node.op, Function)
+        function = node.op
+        assert isinstance(function, Function)
         # For every code, not just those proven to occur, so that the table outlasts a change to the layer before.
         every = replace(x, low=x.format.low, high=x.format.high).ordinals
         require(len(every) <= _MAX_TABLE, f"its input is {x.format}, and a function takes at most 20 bits")
+
+        def real(steps: Array) -> Array:
+            with np.errstate(all="ignore"):
+                return np.asarray(function.apply(steps * x.scale) * node.gain.item() + node.offset.item())
+
         ordinals = np.arange(every.start, every.stop)
-        arguments = (x.format.from_ordinal(ordinals) if isinstance(x.format, Minifloat) else ordinals) * x.scale
-        with np.errstate(all="ignore"):
-            values = (node.op.apply(arguments) * node.gain.item() + node.offset.item()).clip(node.low, node.high)
+        values = real(x.format.from_ordinal(ordinals) if isinstance(x.format, Minifloat) else ordinals)
+        values = values.clip(node.low, node.high)
         possible = values[x.ordinals.start - every.start : x.ordinals.stop - every.start]
         require(not np.isnan(possible).any(), "it is NaN for some of its input's values")
         format, scale = self._output(node, (possible.min(), possible.max()), None)
         grid = node.grid or Grid(scale, *_reach(format), self.choices.rounding(node), format)
-        table = narrowest(grid.steps(np.nan_to_num(values, posinf=1e100, neginf=-1e100)))
-        return Step(node.name, Lookup(table, every.start), (x,), Requantizer(format.low, format.high), format, scale)
+        series, asked = None, self.choices.functions(node)
+        is_plain = not (x.format.precision or format.precision or format.wrap) and grid.rounding.is_nearest
+        require(is_plain or asked != "series", "a series takes fixed point that saturates, and rounds to the nearest")
+        if is_plain and asked != "table":
+            low, high = map(int, grid.steps(np.array([node.low, node.high])))
+            series = choose_series(lambda steps: real(steps) / scale, every, low, high, always=asked == "series")
+            require(series or not asked, "no series comes within one step of it")
+        table = series(ordinals) if series else grid.steps(np.nan_to_num(values, posinf=1e100, neginf=-1e100))
+        lookup = Lookup(narrowest(table), every.start, series)
+        return Step(node.name, lookup, (x,), Requantizer(format.low, format.high), format, scale)
 
     def _arithmetic(self, node: Node, inputs: tuple[Tensor, ...], layer: int, *, as_operand: bool = False) -> Step:
         sums = self._sums(node, inputs)

@@ -6,15 +6,18 @@ from dataclasses import replace
 import numpy as np
 from hypothesis import strategies as st
 
+from bittrue.graphs import transforms
+from bittrue.graphs.chebyshev import Iteration, Series
 from bittrue.graphs.datapath import Datapath, Register, spare_bits
 from bittrue.graphs.formats import Fixed, Minifloat, Scaled, Signs, parse_format
-from bittrue.graphs.ops import Conv, Lookup, Move, Pool, Product, Sum, Window
+from bittrue.graphs.ops import Conv, Lookup, Move, Pool, Product, Shrink, Sum, Transform, Window
 from bittrue.graphs.ports import Port
 from bittrue.graphs.program import Input, Program, Requantizer, Step, Tensor
 from bittrue.graphs.rounding import Rounding
 from bittrue.graphs.whole import narrowest, whole
 
 KINDS = ("conv", "grouped", "depthwise", "dense", "max", "average", "sum", "product", "lookup", "move")
+ALL_KINDS = (*KINDS, "filter", "series", "transform", "shrink")
 
 
 def source(shape, format="u8", name="x"):
@@ -113,6 +116,21 @@ def _op(rng, kind, x, others, max_channels, weight_format):
         return Sum(_values(rng, weight_format, (len(inputs), rng.choice([1, channels])))), inputs
     if kind == "product":
         return Product(), (x, twin)
+    if kind == "filter":
+        depth = int(rng.choice([n for n in (1, 1, 1, 2, 3) if channels % n == 0]))
+        window = _window(rng, x.shape, False)
+        filters = rng.choice([-36, -6, -2, -1, 0, 0, 0, 1, 1, 4], (rng.choice([1, 1, 3]), *window.kernel, depth))
+        return Conv(np.tile(filters, (channels // depth, 1, 1, 1)), window, channels // depth, fixed=True), (x,)
+    if kind == "transform":
+        return _transform(rng, x.shape), (x,)
+    if kind == "shrink":
+        inputs = (x,) if twin is x else (x, twin)
+        sizes = np.abs([_values(rng, tensor.format, (height, width)).astype(float) for tensor in inputs])
+        thresholds = whole(np.floor(sizes / 4) * (rng.random(sizes.shape) < 0.7))
+        return Shrink(_codes(rng, -(2**9), 2**11, sizes.shape), thresholds), inputs
+    if kind == "series" and len(x.ordinals) <= 2**16 and not x.format.precision:
+        series = _series(rng, x)
+        return Lookup(series(np.array(x.ordinals)), x.ordinals.start, series), (x,)
     if kind == "lookup" and len(x.ordinals) <= 2**16:
         return Lookup(_values(rng, weight_format, len(x.ordinals)), x.ordinals.start), (x,)
     index = np.arange(1, x.size + 1).reshape(x.shape)
@@ -127,6 +145,23 @@ def _op(rng, kind, x, others, max_channels, weight_format):
     index = choices[rng.integers(len(choices))]
     inputs = (x, twin) if index.max() > x.size else (x,)
     return Move.picking(index, [tensor.size for tensor in inputs]), inputs
+
+
+def _transform(rng, shape):
+    kind, axis = str(rng.choice(transforms.KINDS)), int(rng.integers(2))
+    length = shape[axis]
+    size = max(length, 2) if kind == "dct" else max(1 << (length - 1).bit_length() + (rng.random() < 0.3), 2)
+    inverse = bool(size == length and rng.random() < 0.7)
+    matrix = transforms.matrix(kind, size, inverse)[: size - int(rng.integers(2)) * inverse, :length]
+    return Transform(kind, axis, inverse, whole(np.rint(matrix * 127.0)) if kind == "dct" else matrix)
+
+
+def _series(rng, x):
+    segments, segment_bits = int(rng.integers(1, 7)), max(len(x.ordinals).bit_length() - int(rng.integers(3, 6)), 0)
+    iteration = Iteration(int(rng.integers(1, 7)), int(rng.integers(1, 4)), max(segment_bits, 4) + int(rng.integers(5)))
+    coefficients = _codes(rng, -2000, 2000, (segments, iteration.degree + 1))
+    first = int(rng.integers(x.low - 2, x.low + len(x.ordinals) // 2 + 1))
+    return Series(iteration, coefficients, first, segment_bits, iteration.fraction + int(rng.integers(4)), -900, 1023)
 
 
 def _datapath(rng, plain, max_bits):
@@ -164,12 +199,13 @@ def _step(rng, name, kind, x, others, max_channels, max_bits, exotic):
     weight_format = _format(rng, max_bits, exotic, wraps=False)
     if exotic and rng.random() < 0.1:
         weight_format = Signs(ternary=bool(rng.random() < 0.5))
+    weight_format = Fixed(8) if kind == "filter" else weight_format
     op, inputs = _op(rng, kind, x, others, max_channels, weight_format)
     described = {"weight_format": weight_format} if isinstance(op, Conv) else {}
     plain = Step(name, op, inputs, Requantizer(x.format.low, x.format.high), x.format, **described)
     if kind in ("max", "move") and rng.random() < 0.6:
         return plain
-    if exotic and isinstance(op, Conv) and rng.random() < 0.5:
+    if exotic and isinstance(op, Conv) and not op.fixed and rng.random() < 0.5:
         described["datapath"] = _datapath(rng, plain, max_bits)
 
     def constant(low, high, likelihood, otherwise, varies=(0.15, 0.15, 0.8)):

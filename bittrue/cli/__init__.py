@@ -2,7 +2,8 @@
 
 import sys
 
-from bittrue.cli import demo, hardware, networks, widths  # noqa: F401 (importing a module adds its commands)
+# Importing a module adds its commands.
+from bittrue.cli import approximation, demo, hardware, iteration, jetson, networks, widths  # noqa: F401
 from bittrue.cli.common import app, say
 from bittrue.graphs.errors import InputError
 

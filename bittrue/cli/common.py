@@ -61,6 +61,7 @@ _QUANTIZING = {
     "equalize": option(
         bool | None, "Rescale channels between layers. Default: where it helps.", None, "--equalize/--no-equalize"
     ),
+    "functions": option(str | None, "table or series, for tanh and the like. Default: the smaller.", "KIND"),
     "plan": option(Path | None, "A Plan file, with formats layer by layer.", "F"),
     "calib_samples": option(int | None, "How many samples calibrate. Default: up to 512.", "N"),
     "scale": option(str | None, "Preprocessing is (x * scale - mean) / std. For example 1/255.", "S"),

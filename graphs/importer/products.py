@@ -7,11 +7,13 @@ from typing import Any
 
 import numpy as np
 
+from bittrue.graphs.formats import Fixed
 from bittrue.graphs.importer.builder import Builder, check_size, numbered
 from bittrue.graphs.importer.table import Refusal, operator
 from bittrue.graphs.importer.values import Activation, Constant, Value, activation, constant
 from bittrue.graphs.importer.windows import as_image, from_image, pair, sliding
-from bittrue.graphs.ops import Array, Conv, Window
+from bittrue.graphs.ops import FIXED_FILTER, Array, Conv, Window, can_be_fixed
+from bittrue.graphs.whole import lowest_bit
 
 
 def _multiply(
@@ -25,6 +27,13 @@ def _multiply(
 ) -> str:
     """Add a Conv whose weights are `arrange(weights)`. Weights that the model quantised stay its codes."""
     values = np.ascontiguousarray(arrange(constant(weights, "weights")), np.float32)
+    if g.node.doc_string == FIXED_FILTER:
+        scales = np.ldexp(1.0, lowest_bit(values).min(axis=(1, 2, 3)) * values.any(axis=(1, 2, 3)))
+        if can_be_fixed(codes := values / scales[:, None, None, None], groups):
+            format = Fixed.holding(min(int(codes.min()), -1), max(int(codes.max()), 0))
+            return g.add(
+                Conv(codes.astype(np.float32), window, groups, True), [tensor], scales, bias, weight_format=format
+            )
     if not isinstance(weights, Constant) or weights.codes is None:
         return g.add(Conv(values, window, groups), [tensor], offset=bias)
     codes = np.ascontiguousarray(

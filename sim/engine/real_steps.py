@@ -12,8 +12,8 @@ import numpy as np
 
 from bittrue.graphs.evaluate import apply
 from bittrue.graphs.formats import Format
-from bittrue.graphs.ops import Array, Conv, Lookup, Pool, Product, Sum, selects
-from bittrue.graphs.program import Step, Tensor
+from bittrue.graphs.ops import Array, Conv, Lookup, Pool, Product, Shrink, Sum, Transform, selects
+from bittrue.graphs.program import Op, Step, Tensor
 from bittrue.graphs.progress import notify
 from bittrue.graphs.rounding import Rounding
 from bittrue.graphs.whole import lowest_bit, unbounded
@@ -48,8 +48,7 @@ class RealStep:
                     f"The datapath of {step.name!r} needs more than 53 bits at each step, which is very slow to "
                     "simulate."
                 )
-        factors = op.weights if isinstance(op, Conv) else op.gains.T if isinstance(op, Sum) else np.ones((1, 1))
-        factors = np.abs(factors.reshape(len(factors), -1), dtype=np.float64)
+        factors = np.abs(_factors(op), dtype=np.float64)
         self.largest_factor, self.factor_bit = factors.max(axis=1), int(lowest_bit(factors).min())
         self.terms = math.prod(op.window.kernel) if isinstance(op, Pool) else factors.shape[1]
         self.factor_total = self.terms if isinstance(op, Pool) else factors.sum(axis=1).max()
@@ -92,7 +91,8 @@ class RealStep:
             return None
         step, r = self.step, self.step.requantizer
         sizes = [np.abs(x, dtype=np.float64) for x in inputs]
-        bits = [0 if self.picks else _common_bit(size, x) for size, x in zip(sizes, step.inputs, strict=False)]
+        keeps_bits = not (self.picks or isinstance(step.op, Shrink))
+        bits = [_common_bit(size, x) if keeps_bits else 0 for size, x in zip(sizes, step.inputs, strict=False)]
         peaks = [float(size.max(initial=0)) for size in sizes]
         bit, peak = (sum(bits), math.prod(peaks)) if isinstance(step.op, Product) else (min(bits), max(peaks))
         bit = min(bit + self.factor_bit, int(lowest_bit(step.bias).min()), 900) if step.is_exact else 0
@@ -114,7 +114,23 @@ class RealStep:
             )
         if self.picks or isinstance(op, Lookup):
             return sizes[0]
+        if isinstance(op, Transform):
+            return np.asarray(sizes[0].sum(axis=1 + op.axis, keepdims=True) * self.largest_factor.max())
+        if isinstance(op, Shrink):
+            return apply(Shrink(np.abs(op.gains), 0 * op.thresholds), sizes)
         return apply(Sum(np.abs(op.gains)) if isinstance(op, Sum) else op, sizes)
+
+
+def _factors(op: Op) -> Array:
+    """What the inputs are multiplied by: a row for each sum that has its own."""
+    match op:
+        case Conv(weights):
+            return weights.reshape(len(weights), -1)
+        case Sum(gains) | Shrink(gains):
+            return gains.reshape(len(gains), -1).T
+        case Transform(matrix=matrix):
+            return matrix
+    return np.ones((1, 1))
 
 
 def _largest(*arrays: Array) -> float:

@@ -8,7 +8,7 @@ import numpy as np
 
 from bittrue.graphs.errors import InputError
 from bittrue.graphs.formats import MAX_BITS, Minifloat, Scaled
-from bittrue.graphs.ops import Array, Conv, Lookup, Move, Pool, Shape, Sum
+from bittrue.graphs.ops import Array, Conv, Lookup, Move, Pool, Shape, Shrink, Sum, Transform
 from bittrue.graphs.program import Program, Requantizer, Step, Tensor
 from bittrue.graphs.rounding import RANDOM_BITS, Rounding
 from bittrue.sim.engine import machine
@@ -93,6 +93,8 @@ def _integers(low: int) -> Scaled:
 def fits_bytes(step: Step) -> bool:
     """Whether the byte kernels can do a step."""
     if not (step.fits_words and step.is_exact) or step.output.is_wide:
+        return False
+    if isinstance(step.op, Transform | Shrink):
         return False
     if step.only_picks:
         return True

@@ -5,9 +5,9 @@ from collections.abc import Sequence
 import numpy as np
 
 from bittrue.graphs.datapath import Register
-from bittrue.graphs.evaluate import windows
+from bittrue.graphs.evaluate import shrink, windows
 from bittrue.graphs.formats import Format, Minifloat
-from bittrue.graphs.ops import Array, Conv, Pool, Product, Sum
+from bittrue.graphs.ops import Array, Conv, Pool, Product, Shrink, Sum, Transform
 from bittrue.graphs.program import Step
 from bittrue.graphs.rounding import RANDOM_BITS, Rounding
 from bittrue.graphs.whole import unbounded
@@ -85,6 +85,12 @@ def _factors(step: Step, inputs: Sequence[Array], index: tuple[Array, ...]) -> t
             return np.stack([x[index] for x in inputs]), gains[:, channel % gains.shape[1]]
         case Product():
             return inputs[0][index][None], inputs[1][index][None]
+        case Transform(axis=axis, matrix=matrix):
+            lines = inputs[0][sample, row, :, channel] if axis else inputs[0][sample, :, column, channel]
+            return lines.T, matrix[index[1 + axis]].T
+        case Shrink(gains, thresholds):
+            values = unbounded(np.stack([x[index] for x in inputs]))
+            return shrink(values, unbounded(thresholds[:, row, column])), gains[:, row, column]
     return inputs[0][index][None], one
 
 

@@ -1,0 +1,1 @@
+"""The command that explores the Chebyshev pipeline."""
