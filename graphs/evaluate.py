@@ -9,6 +9,7 @@ from numpy.lib.stride_tricks import sliding_window_view
 
 from bittrue.graphs.graph import FloatOp, Function, Graph, Node
 from bittrue.graphs.ops import Array, Conv, Move, Pool, Product, Shrink, Sum, Transform, Window
+from bittrue.graphs.samples import batches
 
 _BATCH_VALUES = 2**19
 
@@ -32,9 +33,8 @@ def trace(graph: Graph, inputs: Mapping[str, Array], dtype: type = np.float32) -
 def collect(graph: Graph, inputs: Mapping[str, Array], tensors: Collection[str]) -> dict[str, Array]:
     """The named tensors, for any number of samples."""
     parts: dict[str, list[Array]] = {name: [] for name in tensors}
-    batch = batch_size(graph)
-    for start in range(0, len(next(iter(inputs.values()))), batch):
-        for name, values in trace(graph, {name: x[start : start + batch] for name, x in inputs.items()}):
+    for part in batches(inputs, batch_size(graph)):
+        for name, values in trace(graph, part):
             parts.get(name, []).append(values)
     return {name: np.concatenate(values) for name, values in parts.items()}
 

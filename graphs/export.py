@@ -3,6 +3,7 @@
 The model takes raw samples, as the circuit does. Its tensors hold real values, in NCHW, or flat after a dense layer.
 """
 
+import functools
 import itertools
 import math
 from collections.abc import Sequence
@@ -14,7 +15,7 @@ from onnx import TensorProto, helper, numpy_helper
 
 from bittrue.graphs.errors import InputError
 from bittrue.graphs.formats import Fixed, Format, Minifloat, Scaled, Signs
-from bittrue.graphs.ops import Array, Conv, Lookup, Move, Pool, Product, Sum, Window, compact
+from bittrue.graphs.ops import Array, Conv, Lookup, Move, Pool, Product, Shrink, Sum, Transform, Window, compact
 from bittrue.graphs.ports import Port
 from bittrue.graphs.program import Input, Program, Step, Tensor
 from bittrue.graphs.rounding import Rounding
@@ -240,9 +241,7 @@ class _Exporter:
                     self._times(step, v, gain * inner / i.scale)
                     for v, gain, i in zip(operands, gains, step.inputs, strict=True)
                 ]
-                value, unit = terms[0], inner
-                for term in terms[1:]:
-                    value = self.add("Add", value, term)
+                value, unit = self._total(terms), inner
             case Product():
                 value, unit = self.add("Mul", *operands), x.scale * step.inputs[1].scale
             case Lookup(table, first):
@@ -251,6 +250,17 @@ class _Exporter:
                     self.add("Gather", table * step.scale, self.add("Cast", index, to=TensorProto.INT64)),
                     step.scale,
                 )
+            case Transform(axis=axis, matrix=matrix):
+                value = operands[0] if axis else self.add("Transpose", operands[0], perm=[0, 1, 3, 2])
+                value = self.add("MatMul", value, matrix.T.astype(np.float32))
+                value = value if axis else self.add("Transpose", value, perm=[0, 1, 3, 2])
+            case Shrink(gains, thresholds):
+                terms = []
+                for v, gain, threshold, i in zip(operands, gains, thresholds, step.inputs, strict=True):
+                    size = self.add("Sub", self.add("Abs", v), threshold[None, None] * i.scale)
+                    shrunk = self.add("Mul", self.add("Sign", v), self.add("Relu", size))
+                    terms.append(self.add("Mul", shrunk, gain[None, None] / i.scale))
+                value, unit = self._total(terms), 1.0
             case Move():
                 value = self._move(step, step.op)
                 unit = np.array([i.scale for i in step.inputs])[step.op.sources()]
@@ -263,6 +273,9 @@ class _Exporter:
             if step.only_picks and self.is_qonnx
             else self._quantized(value, step.output, r.low, r.high, r.rounding)
         )
+
+    def _total(self, terms: Sequence[str]) -> str:
+        return functools.reduce(functools.partial(self.add, "Add"), terms)
 
     def _laid_out(self, step: Step, constant: Array) -> Array:
         laid = compact(constant).transpose(2, 0, 1)[None]

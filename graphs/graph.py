@@ -71,6 +71,11 @@ class Node:
         return bool((self.gain != 1).any() or self.offset.any())
 
     @property
+    def only_scales(self) -> bool:
+        """Whether the primitive only copies its input."""
+        return isinstance(self.op, Sum) and self.op.gains.tolist() == [[1]]
+
+    @property
     def selects(self) -> bool:
         return selects(self.op)
 

@@ -7,10 +7,13 @@ import numpy as np
 
 from bittrue.graphs.graph import Function, Graph, Node
 from bittrue.graphs.ops import Array, Conv, Pool, Sum, compact
+from bittrue.graphs.spectra import crop_in_transforms, find_soft_thresholds, gather_scales
 
 
 def simplify(graph: Graph) -> Graph:
-    for rewrite in (drop_unused, fuse_into_producers, fuse_into_readers, drop_unused, clip_before_max_pools):
+    tidy = (drop_unused, fuse_into_producers)
+    spectra = (find_soft_thresholds, crop_in_transforms, *tidy, gather_scales)
+    for rewrite in (*tidy, *spectra, fuse_into_readers, drop_unused, clip_before_max_pools):
         graph = rewrite(graph)
     return graph
 
@@ -29,12 +32,7 @@ def fuse_into_producers(graph: Graph) -> Graph:
     for original in graph.nodes:
         node = replace(original, inputs=tuple(renamed.get(name, name) for name in original.inputs))
         producer = nodes.get(node.inputs[0])
-        if (
-            _is_scaling(node)
-            and producer
-            and graph.only_reader(original.inputs[0])
-            and (fused := _then(producer, node))
-        ):
+        if node.only_scales and producer and graph.only_reader(original.inputs[0]) and (fused := _then(producer, node)):
             renamed[node.name] = producer.name
             node = fused
         nodes[node.name] = node
@@ -48,7 +46,7 @@ def fuse_into_readers(graph: Graph) -> Graph:
     for node in graph.nodes:
         for position, name in enumerate(node.inputs):
             before = nodes.get(name)
-            linear = before and _is_scaling(before) and not before.is_clipped and not before.grid
+            linear = before and before.only_scales and not before.is_clipped and not before.grid
             if before and linear and before.gain.shape[:2] == before.offset.shape[:2] == (1, 1):
                 node = _after(before, node, position) or node
         nodes[node.name] = node
@@ -67,10 +65,6 @@ def clip_before_max_pools(graph: Graph) -> Graph:
             nodes[producer.name] = replace(producer, low=low, high=high)
             nodes[name] = replace(pool, low=-np.inf, high=np.inf)
     return replace(graph, nodes=tuple(nodes.values()))
-
-
-def _is_scaling(node: Node) -> bool:
-    return isinstance(node.op, Sum) and node.op.gains.tolist() == [[1]]
 
 
 def _then(producer: Node, scaling: Node) -> Node | None:

@@ -1,7 +1,7 @@
 """Matching arrays of samples to a model's inputs."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
 import numpy as np
 
@@ -11,6 +11,15 @@ from bittrue.graphs.ports import Port
 
 Samples = Array | Mapping[str, Array]
 """Raw samples along the first axis: one array, or one for each input by name."""
+
+
+def count_samples(samples: Mapping[str, Array]) -> int:
+    return len(next(iter(samples.values())))
+
+
+def batches(samples: Mapping[str, Array], size: int) -> Iterator[dict[str, Array]]:
+    for start in range(0, count_samples(samples), size):
+        yield {name: x[start : start + size] for name, x in samples.items()}
 
 
 def by_input(samples: Samples, ports: Sequence[Port]) -> dict[str, Array]:

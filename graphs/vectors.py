@@ -10,9 +10,10 @@ import numpy as np
 
 from bittrue.graphs.datapath import Register
 from bittrue.graphs.formats import Fixed, Format, Minifloat, Scaled
-from bittrue.graphs.ops import Array, Conv, Lookup, Move, Pool, Product, Sum, Window
+from bittrue.graphs.ops import Array, Conv, Lookup, Move, Pool, Product, Shrink, Sum, Transform, Window
 from bittrue.graphs.program import Program, Step, Tensor
 from bittrue.graphs.rounding import Rounding
+from bittrue.graphs.samples import count_samples
 from bittrue.graphs.whole import narrowest, unbounded
 
 VERSION = 1
@@ -44,7 +45,7 @@ def vector_files(program: Program, trace: Mapping[str, Array]) -> dict[str, byte
     manifest = {
         "version": VERSION,
         "conventions": _CONVENTIONS,
-        "samples": len(next(iter(trace.values()))),
+        "samples": count_samples(trace),
         "inputs": [
             {
                 "name": i.port.name,
@@ -160,6 +161,16 @@ def _layer(step: Step, stem: str, files: _Files) -> dict[str, Any]:
             kind, constants["table"], settings = "lookup", table, {"first": first}
             formula = [
                 "sum = bias[h][w][c] + table[o - first], with o the signed count of codes from zero to x0[h][w][c]"
+            ]
+        case Transform(_, axis, _, matrix):
+            kind, constants["matrix"], settings = "transform", matrix, {"axis": axis}
+            term = "matrix[w][i] * x0[h][i][c]" if axis else "matrix[h][i] * x0[i][w][c]"
+            formula = [f"sum = bias[h][w][c] + the sum over i of {term}"]
+        case Shrink(gains, thresholds):
+            kind, constants["gains"], constants["thresholds"] = "shrink", gains, thresholds
+            formula = [
+                "sum = bias[h][w][c] + the sum over k of gains[k][h][w] * (xk[h][w][c] - clamp(xk[h][w][c], "
+                "-thresholds[k][h][w], thresholds[k][h][w]))"
             ]
         case Move():
             kind, constants["index"] = "move", step.op.index([x.size for x in step.inputs])

@@ -14,6 +14,7 @@ from bittrue.graphs.formats import MAX_BIAS, MAX_FRACTION, Fixed, Format, Minifl
 from bittrue.graphs.graph import Graph, Node
 from bittrue.graphs.ops import Array, Conv
 from bittrue.graphs.progress import progress
+from bittrue.graphs.samples import count_samples
 
 _MOST_SAMPLES, _FEWEST_SAMPLES = 512, 16
 _VALUE_BUDGET, _MAC_BUDGET = 2**26, 2**36
@@ -178,7 +179,7 @@ class Calibration:
 
     def __init__(self, graph: Graph, samples: Mapping[str, Array]) -> None:
         self.graph, self.samples = graph, samples
-        self.count = len(next(iter(samples.values())))
+        self.count = count_samples(samples)
         self.spreads = {name: Spread() for name in graph.shapes}
         convs = [node for node in graph.nodes if isinstance(node.op, Conv) and not node.weight_format]
         self.examples = {node.name: Examples(node, self.count) for node in convs}

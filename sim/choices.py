@@ -6,7 +6,7 @@ from typing import Any
 from bittrue.graphs.errors import InputError
 from bittrue.graphs.formats import Fixed, Format, Minifloat, Scaled, Signs
 from bittrue.graphs.graph import Function, Graph, Node
-from bittrue.graphs.ops import Conv, Product, Sum, is_fixed
+from bittrue.graphs.ops import Conv, Product, Sum, Transform, is_fixed
 from bittrue.graphs.plan import LayerPlan, Plan, check_known
 from bittrue.graphs.rounding import Rounding
 
@@ -16,6 +16,7 @@ _SKIP_BITS = 8
 _FAITHFUL_BITS = 16  # for what a quantised model leaves in float: its author meant it to be precise
 _FLOAT32_BITS = 24
 _TABLE_BITS = 16
+_TRANSFORM_GROWTH = 8  # bits, for the tensors within a transform and ahead of an inverse one
 _KINDS = {"dynamic": Fixed, "fixed": Fixed, "minifloat": Minifloat, "pow2": Minifloat, "scaled": Scaled}
 _WEIGHT_KEYS = ("weights", "weight_bits", "weight_scales")
 _OUTPUT_KEYS = ("activations", "act_bits", "rounding", "skip")
@@ -56,6 +57,14 @@ class Choices:
             return [Minifloat(bits - 1, 0)]
         return [Signs()] if bits == 1 else self._of_scheme(bits, signed=True)
 
+    def cosine_bits(self, node: Node) -> int:
+        """The width of a DCT's constants. Nothing makes up for their error, so they get more than weights do."""
+        if self.layer(node).weight_bits:
+            return max(int(self._first(node, "weight_bits")), 2)
+        plan = self.plan
+        bits = plan.weights.bits if plan.weights else plan.weight_bits or plan.bits or self._default_bits
+        return min(max(bits, _DEFAULT_BITS) + 2, _FLOAT32_BITS)
+
     def per_tensor(self, node: Node) -> bool:
         return bool((self._first(node, "weight_scales") or ("tensor" if self.is_literal else "channel")) == "tensor")
 
@@ -82,6 +91,8 @@ class Choices:
             return [Fixed(_FAITHFUL_BITS if uses & {Function, Product} else _FLOAT32_BITS, signed)]
         if (operand.precision and operand.bits >= 16) or (self.plan.scheme == "fixed" and None not in uses):
             return operands
+        if Transform in uses:
+            return [Fixed(min(max(operand.bits, _DEFAULT_BITS) + _TRANSFORM_GROWTH, _FLOAT32_BITS), signed)]
         if isinstance(operand, Scaled) and None not in uses:
             return [Scaled(max(operand.bits, _SKIP_BITS), operand.signed)]
         bits = 16 if None in uses or operand.precision else min(max(operand.bits + 4, _SKIP_BITS), 16)
@@ -186,8 +197,10 @@ class Choices:
                 uses[name] |= self._demand(node, uses)
         return uses
 
-    @staticmethod
-    def _demand(reader: Node, uses: dict[str, set[type | None]]) -> set[type | None]:
+    def _demand(self, reader: Node, uses: dict[str, set[type | None]]) -> set[type | None]:
+        maker = self.graph.named.get(reader.inputs[0])
+        if isinstance(reader.op, Transform) and not (reader.op.inverse or (maker and isinstance(maker.op, Transform))):
+            return {Conv}  # the layer stands in for a convolution, and takes its input at the same width
         return uses[reader.name] if _passes_values(reader) else {type(reader.op)}
 
     def _is_too_narrow_to_skip(self, node: Node) -> bool:
@@ -207,6 +220,8 @@ class Choices:
                     self.per_tensor(node)
             if isinstance(node.op, Function):
                 self.functions(node)
+            if isinstance(node.op, Transform) and node.op.kind == "dct":
+                self.cosine_bits(node)
             if node.name in self.splits:
                 self.operand(node, True)
             if not node.grid and (not _passes_values(node) or self.is_pinned(node)):

@@ -8,7 +8,7 @@ import numpy as np
 from bittrue.graphs import evaluate
 from bittrue.graphs.formats import Fixed, Minifloat
 from bittrue.graphs.graph import Graph, Node
-from bittrue.graphs.ops import Array, Conv, Lookup, Pool, Shape
+from bittrue.graphs.ops import Array, Conv, Lookup, Pool, Shape, Transform, is_fixed, selects
 from bittrue.graphs.program import Program, Step
 from bittrue.graphs.rounding import Rounding
 from bittrue.sim.engine import Simulator, record_exact_sums, run_step
@@ -43,8 +43,14 @@ class Layer:
 
 
 def operation(op: object, shape: Shape) -> str:
+    if is_fixed(op):
+        return "fixed filter"
+    if isinstance(op, Lookup) and op.series:
+        return "series"
     if isinstance(op, Conv) and shape[:2] == (1, 1):
         return "dense"
+    if isinstance(op, Transform):
+        return f"inverse {op.kind}" if op.inverse else op.kind
     return f"{op.kind} pool" if isinstance(op, Pool) else type(op).__name__.lower()
 
 
@@ -58,7 +64,7 @@ def describe(program: Program) -> list[Layer]:
             str(step.weight_format) if step.weight_format else None,
             str(step.format.at(step.scale)),
             step.scale,
-            str(step.accumulator) if operation(step.op, step.shape) not in ("lookup", "max pool", "move") else None,
+            str(step.accumulator) if not (isinstance(step.op, Lookup) or selects(step.op)) else None,
             safe_bits=step.exact_accumulator.bits if isinstance(step.op, Conv) else None,
         )
         for step in program.steps
@@ -71,7 +77,9 @@ def input_formats(program: Program) -> dict[str, str]:
 
 def mean_weight_bits(program: Program) -> float | None:
     layers = [
-        (s.op.weights.size, s.weight_format.bits) for s in program.steps if isinstance(s.op, Conv) and s.weight_format
+        (s.op.weights.size, s.weight_format.bits)
+        for s in program.steps
+        if isinstance(s.op, Conv) and s.weight_format and not s.op.fixed
     ]
     return sum(size * bits for size, bits in layers) / sum(size for size, _ in layers) if layers else None
 

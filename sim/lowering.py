@@ -12,7 +12,7 @@ from bittrue.graphs.errors import InputError
 from bittrue.graphs.evaluate import apply
 from bittrue.graphs.formats import Fixed, Format, Grid, Minifloat, Scaled
 from bittrue.graphs.graph import Function, Graph, Node
-from bittrue.graphs.ops import Array, Conv, Lookup, Move, Product, Sum, compact, require
+from bittrue.graphs.ops import Array, Conv, Lookup, Move, Product, Shrink, Sum, Transform, compact, require
 from bittrue.graphs.plan import LayerPlan, Plan
 from bittrue.graphs.program import Op, Program, Requantizer, Step, Tensor
 from bittrue.graphs.progress import progress
@@ -181,7 +181,8 @@ class _Lowering:
         exact = abs(unit.item()) if on_grid and unit.size == 1 else None
         format, scale = self._output(node, (low, high), exact, as_operand)
         bits = self._gain_bits(format)
-        multiplier, added, shift = as_fraction(unit / scale, offset / scale, bits, relative=isinstance(node.op, Move))
+        relative = isinstance(node.op, Move | Transform)
+        multiplier, added, shift = as_fraction(unit / scale, offset / scale, bits, relative=relative)
         rounding = self.choices.rounding(node)
         limits = node.grid or Grid(scale, *_reach(format), rounding, None if format.wrap else format)
         lowest, highest = map(int, limits.steps(np.array([node.low, node.high])))
@@ -253,10 +254,25 @@ class _Lowering:
                 return _Sums(Sum(factors), unit * base * outer, node.offset)
             case Product():
                 return _Sums(op, scales.prod() * node.gain, node.offset)
+            case Transform("dct"):
+                one = 2.0 ** (self.choices.cosine_bits(node) - 1)
+                cosines = whole(np.rint(op.matrix * one).clip(1 - one, one - 1))
+                return _Sums(replace(op, matrix=cosines), scales * node.gain / one, node.offset)
+            case Shrink():
+                return self._shrink(node, op, inputs)
             case Move():
                 return _Sums(op, scales[op.sources()] * node.gain, node.offset)
         assert not isinstance(op, Function)
         return _Sums(op, scales * node.gain, node.offset)
+
+    def _shrink(self, node: Node, op: Shrink, inputs: tuple[Tensor, ...]) -> _Sums:
+        """The largest gain has the output's width, so that no gain's error is more than a fraction of a step there."""
+        format = self._formats(node, True)[0]
+        scales, sizes = np.array([(x.scale, max(-x.low, x.high)) for x in inputs], np.float64).T[..., None, None]
+        gains = op.gains * scales
+        unit = 2.0 ** (math.frexp(np.abs(gains).max())[1] - format.bits - (format.precision or 0))
+        thresholds = np.minimum(np.rint(op.thresholds / scales), sizes)
+        return _Sums(Shrink(whole(np.rint(gains / unit)), whole(thresholds)), unit * node.gain, node.offset)
 
     def _rounded(self, node: Node, conv: Conv, x: Tensor) -> _Sums:
         choices, offset, formats = self.choices, node.offset, self.choices.weights(node)

@@ -14,10 +14,12 @@ from bittrue.graphs.graph import Graph
 from bittrue.graphs.ops import Array, Conv
 from bittrue.graphs.plan import Plan
 from bittrue.graphs.program import Program
+from bittrue.graphs.samples import count_samples
 from bittrue.sim.calibration import Calibration, Spread
 from bittrue.sim.choices import Choices
 from bittrue.sim.engine import Simulator
 from bittrue.sim.equalization import equalize, pairs
+from bittrue.sim.frequencies import level_frequencies
 from bittrue.sim.lowering import lower
 from bittrue.sim.metrics import Noise
 
@@ -30,7 +32,7 @@ class Quantizer:
 
     def __init__(self, graph: Graph, samples: Mapping[str, Array], threads: int | None = None) -> None:
         self.graph, self.samples, self.threads = graph, samples, threads
-        self.count = len(next(iter(samples.values())))
+        self.count = count_samples(samples)
 
     def program(self, plan: Plan) -> Program:
         best, *others = self.alternatives(plan)
@@ -73,7 +75,7 @@ class Quantizer:
 
     @cached_property
     def _plain(self) -> Calibration:
-        return Calibration(self.graph, self.samples)
+        return Calibration(level_frequencies(self.graph, self.samples), self.samples)
 
     @cached_property
     def _equalized(self) -> Calibration:

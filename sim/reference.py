@@ -13,6 +13,7 @@ from bittrue.graphs.importer.runtime import RUNTIME_ERRORS, open_session
 from bittrue.graphs.importer.values import INTEGERS, type_name
 from bittrue.graphs.ops import Array
 from bittrue.graphs.preprocessing import Preprocessing
+from bittrue.graphs.samples import count_samples
 
 _CHECKED_SAMPLES = 3
 _BATCH_FACTOR = 4  # onnxruntime likes somewhat larger batches than NumPy does
@@ -46,12 +47,12 @@ class Reference:
             return
         if not graph.is_quantized:
             self._check_import(few, alone)
-        if not model.batch and len(next(iter(few.values()))) > 1:
+        if not model.batch and count_samples(few) > 1:
             self._try_batches(few, alone)
 
     def run(self, samples: Mapping[str, Array]) -> dict[str, Array]:
         """The model's outputs by name, from raw samples by input name."""
-        count = len(next(iter(samples.values())))
+        count = count_samples(samples)
         parts = [
             self._run_batch({name: x[start : start + self._batch] for name, x in samples.items()})
             for start in range(0, count, self._batch)
@@ -61,7 +62,7 @@ class Reference:
     def _run_batch(self, samples: Mapping[str, Array]) -> dict[str, Array]:
         if self._session is None:
             return evaluate.run(self.graph, samples)
-        count, feeds = len(next(iter(samples.values()))), {}
+        count, feeds = count_samples(samples), {}
         for source, port in zip(self.model.inputs, self.graph.inputs, strict=True):
             values = self.preprocessing.apply(samples[port.name], port)
             if codes := INTEGERS.get(source.dtype):

@@ -6,6 +6,7 @@ Its sums are float32 and exact accumulators, so it only guides the training. Eve
 import math
 from collections.abc import Callable, Mapping
 from dataclasses import replace
+from functools import reduce
 
 import numpy as np
 import torch
@@ -13,7 +14,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from bittrue.graphs.formats import Format, Minifloat, Signs
-from bittrue.graphs.ops import Array, Conv, Lookup, Move, Pool, Product, Sum, Window, compact
+from bittrue.graphs.ops import Array, Conv, Lookup, Move, Pool, Product, Shrink, Sum, Transform, Window, compact
 from bittrue.graphs.program import Program, Step
 from bittrue.graphs.rounding import Rounding
 from bittrue.graphs.whole import narrowest, whole
@@ -92,7 +93,8 @@ class Layer(nn.Module):
                 self.register_buffer(
                     "reach", torch.tensor(reach, dtype=torch.float64 if reach.max() > 1e20 else torch.float32)
                 )
-                self.weights = nn.Parameter(torch.tensor((values / reach).transpose(0, 3, 1, 2), dtype=torch.float32))
+                first_values = torch.tensor((values / reach).transpose(0, 3, 1, 2), dtype=torch.float32)
+                self.weights = nn.Parameter(first_values, requires_grad=not op.fixed)
                 self.correction = nn.Parameter(torch.zeros(step.shape[2], 1, 1))
                 self.size = 1.0  # what the correction counts in; set by `Network.calibrate`
                 gain = gain * reach.ravel() * np.ldexp(1.0, step.datapath.lift if step.datapath else 0)
@@ -112,6 +114,11 @@ class Layer(nn.Module):
                     for side in (1, -1)
                 )
                 self._keep("slopes", (constant[1, ahead] - constant[1, behind]) / (places[ahead] - places[behind]))
+            case Transform(matrix=matrix):
+                constant = matrix.astype(np.float64)
+            case Shrink(gains, thresholds):
+                largest, each = np.abs(self.worth).max() or 1, units[:, None, None]
+                constant, gain = np.stack([gains * each * largest, thresholds / each]), self.worth / largest
             case Move():
                 constant, gain = op.index([x.size for x in step.inputs]), self.worth * units[op.sources()]
         self._keep("constant", constant)
@@ -135,14 +142,14 @@ class Layer(nn.Module):
         match step.op:
             case Conv(_, window, groups):
                 assert step.weight_format
-                rounding = self.weight_rounding if self.training else Rounding.EVEN
+                rounding = self.weight_rounding if self.training and not step.op.fixed else Rounding.EVEN
                 weights = (_round(self._steps(), step.weight_format, rounding) / self.reach).float()
                 # The gain is the same at every position, so it goes into the weights, which are far fewer.
                 uniform = self.gain.shape[1:] == (1, 1)
                 weights = weights * self.gain.reshape(-1, 1, 1, 1) if uniform else weights
-                y = functional.conv2d(
-                    *_padded(x, window, 0.0, weights), None, window.stride, _even_pads(window), window.dilation, groups
-                )
+                is_even = window.pads[:2] == window.pads[2:]
+                x, pads = (x, window.pads[:2]) if is_even else (_pad(x, window, 0.0), (0, 0))
+                y = functional.conv2d(x, weights, None, window.stride, pads, window.dilation, groups)
                 y = (y if uniform else y * self.gain) + (self.offset + self.correction * self.size)
             case Pool("max", window):
                 y = functional.max_pool2d(_pad(x, window, -math.inf), window.kernel, window.stride, 0, window.dilation)
@@ -159,6 +166,11 @@ class Layer(nn.Module):
             case Lookup():
                 index = torch.bucketize(x.detach().contiguous(), self.constant[0]).clamp(max=len(self.slopes) - 1)
                 y = self.constant[1][index] + self.slopes[index] * (x - x.detach())
+            case Transform(axis=axis):
+                y = x @ self.constant.T if axis else self.constant @ x
+            case Shrink():
+                terms = zip(inputs, *self.constant, strict=True)
+                y = reduce(torch.add, (gain * (z - z.clamp(-threshold, threshold)) for z, gain, threshold in terms))
             case Move():
                 flat = [x.new_zeros(len(x), 1), *(part.permute(0, 2, 3, 1).flatten(1) for part in inputs)]
                 y = torch.cat(flat, dim=1)[:, self.constant].permute(0, 3, 1, 2)
@@ -201,14 +213,6 @@ class Layer(nn.Module):
             where=self.worth != 0,
         )
         return replace(step, op=replace(step.op, weights=weights), bias=compact(whole(step.bias + np.rint(added))))
-
-
-def _even_pads(window: Window) -> tuple[int, int]:
-    return window.pads[:2] if window.pads[:2] == window.pads[2:] else (0, 0)
-
-
-def _padded(x: Tensor, window: Window, value: float, weights: Tensor) -> tuple[Tensor, Tensor]:
-    return (x if window.pads[:2] == window.pads[2:] else _pad(x, window, value)), weights
 
 
 def _pad(x: Tensor, window: Window, value: float) -> Tensor:

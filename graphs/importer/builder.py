@@ -3,6 +3,7 @@
 import hashlib
 import itertools
 import math
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from typing import Any
@@ -14,7 +15,7 @@ from bittrue.graphs.formats import Grid
 from bittrue.graphs.graph import FloatOp, Function, Node
 from bittrue.graphs.importer.table import Refusal
 from bittrue.graphs.importer.values import FLOATS, INTEGERS, Activation
-from bittrue.graphs.ops import MAX_TENSOR_SIZE, Array, Move, Product, Shape, Sum, compact
+from bittrue.graphs.ops import MAX_TENSOR_SIZE, Array, Move, Product, Shape, Sum, Transform, Window, compact
 from bittrue.graphs.ports import Port
 
 
@@ -39,6 +40,9 @@ class Builder:
         self.opset = 0
         self.nodes: list[Node] = []
         self.shapes: dict[str, Shape] = {}
+        self.frequency_axes: defaultdict[str, set[int]] = defaultdict(set)
+        """The axes along which each tensor has been transformed, and not yet back."""
+        self._transformed: set[str] = set()
         self._moves: dict[tuple[object, ...], str] = {}
         self._suffixes: dict[str, Iterator[int]] = {}
 
@@ -51,15 +55,23 @@ class Builder:
         self.shapes[unique] = shape
         return unique
 
-    def add(self, op: FloatOp, inputs: Sequence[str], gain: Any = 1.0, offset: Any = 0.0, **stage: Any) -> str:
+    def add(
+        self, op: FloatOp, inputs: Sequence[str], gain: Any = 1.0, offset: Any = 0.0, *, suffix: str = "", **stage: Any
+    ) -> str:
         """Add a node under the name of the ONNX node in hand, and return its tensor."""
         shape = op.output_shape([self.shapes[name] for name in inputs])
         gain, offset = compact(np.asarray(gain, np.float64)), compact(np.asarray(offset, np.float64))
         constants = [gain, offset, *(value for value in vars(op).values() if isinstance(value, np.ndarray))]
         if not all(np.isfinite(constant).all() for constant in constants):
             raise Refusal("its constants hold or lead to NaN or infinity")
-        name = self.declare(f"{self.name}:move" if isinstance(op, Move) else self.name, shape)
+        name = self.declare(self.name + (":move" if isinstance(op, Move) else suffix), shape)
         self.nodes.append(Node(name, op, tuple(inputs), shape, gain, offset, **stage))
+        axes = self.frequency_axes[inputs[0]]
+        if isinstance(op, Transform):
+            self._transformed.add(name)
+            self.frequency_axes[name] = axes - {op.axis} if op.inverse else axes | {op.axis}
+        elif not isinstance(op, Move) and getattr(op, "window", Window()) == Window():
+            self.frequency_axes[name] = axes
         return name
 
     def view(self, port: Port, dtype: int) -> Activation:
@@ -114,11 +126,19 @@ class Builder:
         operands = [replace(x, index=np.broadcast_to(x.index, shape)) for x in operands]
         first = self.whole(next(filter(self.is_whole, operands), operands[0]))
         inputs = [self.stored(x, self.in_order_of(first, x.index)) for x in operands]
-        tensor = self.add(op, inputs, *(self.in_order_of(first, np.asarray(c)) for c in (gain, offset)), **stage)
+        gain, offset = (self.in_order_of(first, np.asarray(c)) for c in (gain, offset))
+        tensor = self.add(op, inputs, gain, offset, **stage)
         return Activation((tensor,), first.index, first.dtype)
 
     def scaled(self, x: Activation, gain: Any = 1.0, offset: Any = 0.0, **stage: Any) -> Activation:
         """`x * gain + offset`, clipped or rounded if `stage` says so."""
+        is_gain = (
+            np.size(gain) == 1 and max(np.ndim(gain), np.ndim(offset)) <= x.index.ndim and not (stage or np.any(offset))
+        )
+        if is_gain and len(x.tensors) == 1 and x.tensors[0] in self._transformed and np.size(offset) == 1:
+            # A transform's normalisation. The view may have padding, which is better never stored.
+            self._transformed.add(tensor := self.add(Sum(np.ones((1, 1))), x.tensors, np.ravel(gain)))
+            return replace(x, tensors=(tensor,))
         return self.elementwise(Sum(np.ones((1, 1))), [x], gain, offset, **stage)
 
     def sum(self, terms: Sequence[Activation], gains: Sequence[float], offset: Any = 0.0) -> Activation:

@@ -10,6 +10,7 @@ import numpy as np
 from bittrue.graphs.formats import Fixed
 from bittrue.graphs.importer.builder import Builder, check_size, numbered
 from bittrue.graphs.importer.table import Refusal, operator
+from bittrue.graphs.importer.transforms import as_transform
 from bittrue.graphs.importer.values import Activation, Constant, Value, activation, constant
 from bittrue.graphs.importer.windows import as_image, from_image, pair, sliding
 from bittrue.graphs.ops import FIXED_FILTER, Array, Conv, Window, can_be_fixed
@@ -76,6 +77,15 @@ def conv(
     x = activation(x, "X")
     index = as_image(x)
     window = sliding(x, _kernel(weights, kernel_shape), auto_pad, dilations, pads, strides)
+    bias_values = constant(bias, "B", 0.0)
+    if window == Window() and g.frequency_axes[x.tensors[0]] and g.is_whole(x):
+        pixels, channels = np.divmod(index - 1, g.shapes[x.tensors[0]][2])
+        if (channels == np.arange(index.shape[2])).all() and (pixels == pixels[..., :1]).all():
+            # A mix treats all frequencies alike, so they can stay in the order in which they are stored.
+            result = _multiply(
+                g, x.tensors[0], weights, lambda w: _as_2d(w).transpose(0, 2, 3, 1), window, group, bias_values
+            )
+            return from_image(x, result, numbered(g.shapes[result]).reshape(pixels[..., 0].size, -1)[pixels[..., 0]])
     rows, columns = (np.flatnonzero(index.any(axis=axes)) for axes in ((1, 2), (0, 2)))
     if rows.size:  # borders of zeros are padding, and need not be stored
         zeros = (rows[0], columns[0], index.shape[0] - 1 - rows[-1], index.shape[1] - 1 - columns[-1])
@@ -84,7 +94,6 @@ def conv(
     # Channels that are merely in another order, as after --bgr, are put right in the weights.
     order = np.argsort(index[0, 0], kind="stable") if group == 1 and weights.shape[1] == index.shape[2] else slice(None)
     tensor = g.stored(x, index[..., order])
-    bias_values = constant(bias, "B", 0.0)
     result = _multiply(
         g, tensor, weights, lambda w: _as_2d(w)[:, order].transpose(0, 2, 3, 1), window, group, bias_values
     )
@@ -151,7 +160,8 @@ def _transposed(value: Value) -> Value:
 
 @operator("MatMul")
 def matmul(g: Builder, a: Value, b: Value) -> Activation:
-    """Either factor may be the constant one: a vector, or one matrix."""
+    """Either factor may be the constant one: a vector, or one matrix. A DCT, Hadamard or wavelet matrix along a
+    map's rows or columns becomes a [transform](transforms.md)."""
     if isinstance(a, Constant):
         product = matmul(g, _transposed(activation(b, "B")), _transposed(a))
         return activation(_transposed(product), "Y") if min(len(a.shape), len(b.shape)) > 1 else product
@@ -162,6 +172,14 @@ def matmul(g: Builder, a: Value, b: Value) -> Activation:
     depth, outputs = b.shape[-2:] if len(b.shape) > 1 else (b.shape[0], 1)
     if a.shape[-1] != depth:
         raise Refusal(f"one sample's {a.shape} cannot be multiplied by {b.shape}")
+    leading = np.broadcast_shapes(a.shape[:-2], b.shape[:-2])
+    shape_out = (*leading, *a.shape[-2:-1], *([outputs] if len(b.shape) > 1 else []))
+    if (
+        b.codes is None
+        and len(b.shape) > 1
+        and (transformed := as_transform(g, a, constant(b, "B").reshape(depth, outputs).T))
+    ):
+        return replace(transformed, index=transformed.index.reshape(shape_out))
     rows = a.index.reshape(-1, depth)
     if len(rows) == 1:  # a dense layer: take the input as it is stored, and reorder the weights instead
         a = g.whole(a)
@@ -179,8 +197,6 @@ def matmul(g: Builder, a: Value, b: Value) -> Activation:
         lambda w: w.reshape(depth, outputs).T[:, column_order].reshape(outputs, *kernel, -1),
         Window(kernel),
     )
-    leading = np.broadcast_shapes(a.shape[:-2], b.shape[:-2])
-    shape_out = (*leading, *a.shape[-2:-1], *([outputs] if len(b.shape) > 1 else []))
     return Activation((result,), numbered((len(rows), outputs))[np.argsort(row_order)].reshape(shape_out), a.dtype)
 
 

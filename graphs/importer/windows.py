@@ -115,6 +115,11 @@ def _reduce(g: Builder, x: Activation, axes: Sequence[int], kind: Literal["max",
     count, results = terms.shape
     if count == 1:
         return x
+    if kind == "sum" and len(x.tensors) == count and all(math.prod(g.shapes[name]) == results for name in x.tensors):
+        indices = (terms - np.arange(count)[:, None] * results).reshape(count, *kept_shape)
+        if indices.min() > 0 and indices.max() <= results:  # whole tensors, stacked only to be added
+            parts = [replace(x, tensors=(name,), index=index) for name, index in zip(x.tensors, indices, strict=True)]
+            return g.sum(parts, [1 / count if mean else 1] * count)
     order = np.argsort(terms[0], kind="stable")
     height, width, channels = g.shapes[x.tensors[0]]
     if (height * width, channels) == terms.shape:

@@ -14,7 +14,7 @@ from bittrue.graphs.errors import InputError
 from bittrue.graphs.ops import Array
 from bittrue.graphs.ports import Port
 from bittrue.graphs.program import Input, Program, Step, Tensor
-from bittrue.graphs.samples import Samples, by_input, frame_numbers
+from bittrue.graphs.samples import Samples, by_input, count_samples, frame_numbers
 from bittrue.sim.engine.byte_steps import ByteSteps
 from bittrue.sim.engine.real_steps import RealStep
 from bittrue.sim.engine.reals import Convolver, SumRecord
@@ -68,7 +68,7 @@ class Simulator:
     def values(self, samples: Samples, tensors: Sequence[str], frames: int | Array = 0) -> dict[str, Array]:
         """The named tensors in whole steps: as narrow signed integers, or as float64 if they are wide."""
         arrays = by_input(samples, [source.port for source in self.program.inputs])
-        numbers, wanted = frame_numbers(frames, len(next(iter(arrays.values())))), tuple(tensors)
+        numbers, wanted = frame_numbers(frames, count_samples(arrays)), tuple(tensors)
         if wanted not in self._stages:
             self._stages[wanted] = self._plan(wanted)
         results = {
