@@ -86,6 +86,16 @@ class Stage(ABC):
     def roms(self) -> list[tuple[int, int]]:
         return self.requantization.constants.roms
 
+    @property
+    def products(self) -> list[tuple[int, int, int]]:
+        """Multipliers of its own, for the estimate: the signed widths of both operands, and how many there are."""
+        return []
+
+    @property
+    def logic(self) -> dict[str, int]:
+        """Logic of its own, for the estimate: bits of each kind that estimate.py lists."""
+        return {}
+
     def images(self, step: Step) -> dict[str, Image]:
         """What the ROMs must hold for this circuit to compute `step`: its own, or one with other constants.
 
