@@ -12,7 +12,7 @@ MAX_LANES = 16
 """Within these three, every product fits 62 bits."""
 
 
-def round_off(values: NDArray[Any], bits: int) -> NDArray[Any]:
+def round_off(values: Any, bits: int) -> Any:
     """values / 2**bits, with ties to even."""
     return (values + ((1 << bits - 1) - 1) + (values >> bits & 1)) >> bits if bits else values
 
@@ -40,6 +40,16 @@ class Iteration:
     def rounds(self) -> int:
         return -(-(self.degree - 1) // self.lanes)
 
+    @property
+    def steps(self) -> int:
+        """Multiplications that must follow one another: those that give U, then the rounds."""
+        return self.rounds and min(self.lanes, self.degree - 1) - 1 + self.rounds
+
+    @property
+    def products(self) -> int:
+        """Two a lane, but only one in the first lane and in the first round. That round's products also give U."""
+        return self.rounds and 2 * (self.degree - 1) - self.steps
+
     def coefficients(self, x: NDArray[Any]) -> NDArray[np.int64]:
         """U[0] to U[lanes], along a new first axis."""
         x = np.asarray(x, np.int64)
@@ -55,6 +65,12 @@ class Iteration:
         for _ in range(self.rounds):
             t.extend(round_off(u[1:] * t[-1] - u[:-1] * t[-2], self.fraction))
         return np.stack(t[: self.degree + 1])
+
+
+def choose_lanes(degree: int, multipliers: int) -> int:
+    """Add lanes while a round's 2m - 1 products have a multiplier each, and the rounds saved outlast the new U."""
+    affordable = range(1, min((multipliers + 1) // 2, MAX_LANES) + 1)
+    return min(affordable, key=lambda lanes: Iteration(degree, lanes, 1).steps)
 
 
 @dataclass(frozen=True, eq=False)
@@ -89,12 +105,26 @@ class Series:
     def codes(self) -> int:
         return len(self.coefficients) << self.segment_bits
 
-    def __call__(self, x: NDArray[Any]) -> NDArray[np.int64]:
-        segment, within = np.divmod((np.asarray(x, np.int64) - self.first).clip(0, self.codes - 1), self._length)
-        t = 2 * within + 1 - self._length << self.iteration.fraction - self.segment_bits
-        sums = np.einsum("k...,...k->...", self.iteration(t), self.coefficients[segment])
-        return round_off(sums, self.shift).clip(self.low, self.high)
+    @property
+    def guard_bits(self) -> int:
+        return self.iteration.fraction - self.segment_bits
 
     @property
-    def _length(self) -> int:
-        return 1 << self.segment_bits
+    def widths(self) -> tuple[int, ...]:
+        """The bits of each degree's coefficients, in two's complement."""
+        return tuple(int(np.maximum(column, ~column).max()).bit_length() + 1 for column in self.coefficients.T)
+
+    def position(self, within: NDArray[Any]) -> NDArray[np.int64]:
+        """t, for places within a segment."""
+        return 2 * within + 1 - (1 << self.segment_bits) << self.guard_bits
+
+    def __call__(self, x: NDArray[Any]) -> NDArray[np.int64]:
+        place = (np.asarray(x, np.int64) - self.first).clip(0, self.codes - 1)
+        segment, length = place >> self.segment_bits, 1 << self.segment_bits
+        within = place & length - 1
+        if length < place.size:  # all segments have the same T
+            polynomials = self.iteration(self.position(np.arange(length))).take(within, axis=1)
+        else:
+            polynomials = self.iteration(self.position(within))
+        sums = sum(column[segment] * t for column, t in zip(self.coefficients.T, polynomials, strict=True))
+        return np.asarray(round_off(sums, self.shift)).clip(self.low, self.high)
