@@ -2,6 +2,8 @@
 PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
+# One environment holds one CUDA, so the extra follows PyTorch's.
+CUDA_EXTRA := import torch; print("cuda13" if str(torch.version.cuda).startswith("13") else "cuda")
 
 .PHONY: demo setup test lint benchmark
 
@@ -31,4 +33,5 @@ $(BIN)/python:
 
 .venv/all: pyproject.toml constraints.txt | $(BIN)/python
 	$(INSTALL) --editable '.[cluster,pnr,train,test]'
+	[ "$$(uname)" = Darwin ] || $(INSTALL) --editable ".[$$($(BIN)/python -c '$(CUDA_EXTRA)')]"
 	touch $@ .venv/base
