@@ -46,6 +46,12 @@ def update(m: Module, register: Signal, enable: Value, value: Value | int) -> No
     m.d.sync += register.eq(Mux(enable, value, register))
 
 
+def add_modulo(m: Module, value: Value, change: Value, modulus: int) -> tuple[Value, Value]:
+    """The sum of two numbers below `modulus`, and whether it wrapped round."""
+    moved = named(m, value + change, "moved")
+    return Mux(moved >= modulus, moved - modulus, moved), moved >= modulus
+
+
 def clamp(value: Value, low: int, high: int) -> Value:
     """Only the comparisons that the value's shape makes necessary are built."""
     format, result = Fixed(len(value), value.shape().signed), value
@@ -123,6 +129,15 @@ def add_trees(pipe: Pipeline, trees: Sequence[Sequence[Value]], shape: Shape) ->
         pipe.step(shape, **sums)
         trees = [[pipe[f"sum{t}_{k}"] for k in pairs] for t in range(len(trees))]
     return [tree[0] for tree in trees]
+
+
+def accumulate(pipe: Pipeline, term: Value, shape: Shape) -> Value:
+    """One step later, the sum of the terms so far. It starts afresh after a term that has `ends` set."""
+    fresh, total = Signal(init=1), Signal(shape, name="accumulator", reset_less=True)
+    update(pipe.m, fresh, pipe.valid, pipe["ends"])
+    update(pipe.m, total, pipe.valid, Mux(fresh, 0, total) + term)
+    pipe.step()
+    return total
 
 
 class Factor:

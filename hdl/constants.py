@@ -21,45 +21,41 @@ _AXES = ("rows", "columns", "channels")
 class Constants:
     """Named fields that broadcast to `shape`. A uniform field costs nothing; the others share the words of one ROM.
 
-    Where rows repeat, as those of a bias do that differs only at the border, a small index points at the distinct ones.
-    The fields in `room` are stored in that width for every channel, so that other values can take their place.
+    Fields that vary only from pixel to pixel get a ROM of their own, if they would make the others' longer.
+    So that other values can take their place, the fields in `room` are stored in that width for every channel, and
+    those in `pixel_room` for every pixel.
     """
 
-    def __init__(self, shape: Shape, fields: Mapping[str, Array], room: Mapping[str, Width] = {}) -> None:
+    def __init__(
+        self,
+        shape: Shape,
+        fields: Mapping[str, Array],
+        room: Mapping[str, Width] = {},
+        pixel_room: Mapping[str, Width] = {},
+    ) -> None:
         arrays = {name: _exact(compact(array)) for name, array in fields.items()}
-        arrays |= {name: arrays[name].repeat(shape[2] // arrays[name].shape[2], axis=2) for name in room}
-        self.shape = shape
-        self.uniform = {name: int(a.item()) for name, a in arrays.items() if a.size == 1 and name not in room}
-        self.varying = {name: room.get(name, holding(a, a)) for name, a in arrays.items() if name not in self.uniform}
-        self.images: dict[str, Image] = {}
-        if not self.varying:
-            return
-        widths = tuple(shape.width for shape in self.varying.values())
-        table = np.stack(np.broadcast_arrays(*(arrays[name] for name in self.varying)), axis=-1)
-        indexes: dict[int, Array] = {}
-        self._indexes = indexes
-        for axis, length in enumerate(table.shape[: 2 if room else 3]):
-            seen: dict[tuple[int, ...], int] = {}
-            parts = np.moveaxis(table, axis, 0).reshape(length, -1).tolist()
-            index = np.array([seen.setdefault(tuple(part), len(seen)) for part in parts])
-            words = table[..., 0].size
-            if (length - len(seen)) * (words // length) * sum(widths) > 2 * length * address_bits(words):
-                indexes[axis] = index
-                table = table.take(np.unique(index, return_index=True)[1], axis)
-        self._stored = table.shape[:3]
-        self._strides = [math.prod(table.shape[axis + 1 : 3]) * (table.shape[axis] > 1) for axis in range(3)]
-        for axis, index in indexes.items():
-            offsets = index * self._strides[axis]
-            self.images[_AXES[axis]] = Image(offsets[:, None], (holding(0, offsets).width,))
-        self.images["table"] = Image(table.reshape(-1, len(widths)), widths)
+        for names, least in (room, (1, 1, shape[2])), (pixel_room, (*shape[:2], 1)):
+            arrays |= {n: np.broadcast_to(arrays[n], np.broadcast_shapes(arrays[n].shape, least)) for n in names}
+        widths = {**room, **pixel_room}
+        self.uniform = {name: int(a.item()) for name, a in arrays.items() if a.size == 1 and name not in widths}
+        self.varying = {name: widths.get(name, holding(a, a)) for name, a in arrays.items() if name not in self.uniform}
+        by_pixel = [name for name in self.varying if arrays[name].shape[2] == 1]
+        others = [name for name in self.varying if name not in by_pixel]
+        apart = by_pixel and others and all(arrays[name].shape[:2] == (1, 1) for name in others)
+        self._tables = {}
+        for prefix, group in ({"": others, "pixel_": by_pixel} if apart else {"": list(self.varying)}).items():
+            whole = [axis for axis, kept in enumerate((pixel_room, pixel_room, room)) if kept.keys() & group]
+            if group:
+                self._tables[prefix] = _Table(shape, {name: self.varying[name] for name in group}, arrays, whole)
 
     @property
     def roms(self) -> list[tuple[int, int]]:
-        return [(len(image.codes), image.width) for image in self.images.values()]
+        return [(len(image.codes), image.width) for image in self.named("").values()]
 
     def named(self, name: str) -> dict[str, Image]:
         """The images, under the names that `build` gives them."""
-        return {f"{name}_{label}": image for label, image in self.images.items()}
+        tables = self._tables.items()
+        return {f"{name}_{prefix}{label}": image for prefix, table in tables for label, image in table.images.items()}
 
     def refilled(self, fields: Mapping[str, Array]) -> "Constants":
         """Other values in the same circuit, if they fit its widths and repeat where the first ones did."""
@@ -68,28 +64,67 @@ class Constants:
             if (arrays[name] != value).any():
                 raise MisfitError(f"its {name} has changed, and the circuit has that built in")
         other = copy.copy(self)
-        if self.varying:
-            for name, shape in self.varying.items():
-                require_fit(holding(arrays[name], arrays[name]), shape, f"the values of its {name}")
-            table = np.stack(np.broadcast_arrays(*(arrays[name] for name in self.varying)), axis=-1)
-            for axis, length in enumerate(self._stored):
-                index = self._indexes.get(axis, np.arange(self.shape[axis]) % length)
-                if table.shape[axis] == 1:
-                    table = table.repeat(length, axis)
-                    continue
-                whole, table = table, table.take(np.unique(index, return_index=True)[1], axis)
-                require_fit(bool((table.take(index, axis) != whole).any()), False, f"constants for more {_AXES[axis]}")
-            other.images = self.images | {
-                "table": Image(table.reshape(-1, table.shape[3]), self.images["table"].widths)
-            }
+        other._tables = {prefix: table.refilled(arrays) for prefix, table in self._tables.items()}
         return other
 
     def build(self, m: Module, name: str, take: Value) -> tuple[Value, dict[str, Value]]:
         """Whether the fields are ready, as they are from a few cycles after reset, and their values at the present
         place. `take` moves on to the next place."""
-        fields = {field: Const(value) for field, value in self.uniform.items()}
-        if not self.varying:
-            return Const(1), fields
+        ready, fields = Const(1), {field: Const(value) for field, value in self.uniform.items()}
+        for prefix, table in self._tables.items():
+            primed, values = table.build(m, name, prefix, take)
+            ready, fields = ready & primed, fields | values
+        return ready, fields
+
+
+class _Table:
+    """The ROM of some `fields`.
+
+    Where rows repeat, as those of a bias do that differs only at the border, a small index points at the distinct ones.
+    So it is with columns and channels, except along the axes that are to be kept `whole`.
+    """
+
+    def __init__(self, shape: Shape, fields: dict[str, Width], arrays: Mapping[str, Array], whole: list[int]) -> None:
+        self.shape, self.fields = shape, fields
+        self.images: dict[str, Image] = {}
+        self._indexes: dict[int, Array] = {}
+        widths, table = tuple(field.width for field in fields.values()), self._stack(arrays)
+        for axis, length in enumerate(table.shape[:3]):
+            if axis in whole or length == 1:
+                continue
+            seen: dict[tuple[int, ...], int] = {}
+            parts = np.moveaxis(table, axis, 0).reshape(length, -1).tolist()
+            index = np.array([seen.setdefault(tuple(part), len(seen)) for part in parts])
+            words = table[..., 0].size
+            if (length - len(seen)) * (words // length) * sum(widths) > 2 * length * address_bits(words):
+                self._indexes[axis] = index
+                table = table.take(np.unique(index, return_index=True)[1], axis)
+        self._stored = table.shape[:3]
+        self._strides = [math.prod(table.shape[axis + 1 : 3]) * (table.shape[axis] > 1) for axis in range(3)]
+        for axis, index in self._indexes.items():
+            offsets = index * self._strides[axis]
+            self.images[_AXES[axis]] = Image(offsets[:, None], (holding(0, offsets).width,))
+        self.images["table"] = Image(table.reshape(-1, len(widths)), widths)
+
+    def _stack(self, arrays: Mapping[str, Array]) -> Array:
+        return np.stack(np.broadcast_arrays(*(arrays[name] for name in self.fields)), axis=-1)
+
+    def refilled(self, arrays: Mapping[str, Array]) -> "_Table":
+        for name, shape in self.fields.items():
+            require_fit(holding(arrays[name], arrays[name]), shape, f"the values of its {name}")
+        table = self._stack(arrays)
+        for axis, length in enumerate(self._stored):
+            index = self._indexes.get(axis, np.arange(self.shape[axis]) % length)
+            if table.shape[axis] == 1:
+                table = table.repeat(length, axis)
+                continue
+            whole, table = table, table.take(np.unique(index, return_index=True)[1], axis)
+            require_fit(bool((table.take(index, axis) != whole).any()), False, f"constants for more {_AXES[axis]}")
+        other = copy.copy(self)
+        other.images = self.images | {"table": Image(table.reshape(-1, table.shape[3]), self.images["table"].widths)}
+        return other
+
+    def build(self, m: Module, name: str, prefix: str, take: Value) -> tuple[Value, dict[str, Value]]:
         primed = Signal(2 if len(self.images) == 1 else 4, name="constants_primed")
         advance = named(m, take | ~primed[-1], "constants_advance")
         m.d.sync += primed.eq(Cat(1, primed))
@@ -100,7 +135,7 @@ class Constants:
             return held
 
         def read(label: str, address: Value) -> Signal:
-            m.submodules[label] = rom = Rom(f"{name}_{label}", self.images[label])
+            m.submodules[prefix + label] = rom = Rom(f"{name}_{prefix}{label}", self.images[label])
             m.d.comb += [rom.address.eq(address), rom.read.eq(advance)]
             return rom.data
 
@@ -115,8 +150,8 @@ class Constants:
                 if label in self.images
             ]
             address = register(sum(offsets, register(address, "place_offset")), "table_place")
-        word, start = register(read("table", address), "constants"), 0
-        for field, shape in self.varying.items():
+        word, start, fields = register(read("table", address), "constants"), 0, {}
+        for field, shape in self.fields.items():
             fields[field] = Signal(shape, name=field)
             m.d.comb += fields[field].eq(word[start : start + shape.width])
             start += shape.width

@@ -109,7 +109,7 @@ class LineBuffer(wiring.Component):
         window, (top, left, _, _) = g.window, g.window.pads
         # Each loop's step: down in rows, and across in values.
         down = (window.stride[0], 0, 0, 0, window.dilation[0], 0, 0)
-        by_channel = (g.channels // g.groups, banks if g.channelwise else 0)
+        by_channel = (g.channels // g.groups, banks if sweep.abreast > 1 else 0)
         across = (0, window.stride[1] * g.channels, *by_channel, 0, window.dilation[1] * g.channels, sweep.terms)
         strides = [rows * pitch + values for rows, values in zip(down, across, strict=True)]
         start = -top * pitch - left * g.channels

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from amaranth import Cat, Const, Module, Mux, Signal, Value
 
-from bittrue.hdl.arithmetic import named, update
+from bittrue.hdl.arithmetic import add_modulo, named, update
 
 
 class Loops:
@@ -45,6 +45,16 @@ class Loops:
         update(self.m, value, self.advance, value + self.select(self.changes(strides)))
         return value
 
+    def track_modulo(
+        self, strides: Sequence[int], period: int, start: int, modulus: int, name: str
+    ) -> tuple[Signal, Value]:
+        """The same, with `period` added each round, in a ring of any size; and whether the coming step wraps round."""
+        value = Signal(range(modulus), init=start % modulus, name=name)
+        change = self.select([c % modulus for c in self.changes(strides, period)])
+        following, wraps = add_modulo(self.m, value, change, modulus)
+        update(self.m, value, self.advance, following)
+        return value, wraps
+
     def track_ring(
         self, strides: Sequence[int], period: int, start: int, banks: int, words: int, name: str
     ) -> tuple[Signal, Value]:
@@ -54,10 +64,7 @@ class Loops:
         following = named(self.m, word + self.select([c // banks % words for c in changes]), f"{name}_next_word")
         bank = Const(start % banks)
         if any(change % banks for change, count in zip(changes, [2, *self.counts], strict=True) if count > 1):
-            bank = Signal(range(banks), init=start % banks, name=f"{name}_bank")
-            moved = named(self.m, bank + self.select([c % banks for c in changes]), f"{name}_next_bank")
-            carry = moved >= banks
-            update(self.m, bank, self.advance, Mux(carry, moved - banks, moved))
+            bank, carry = self.track_modulo(strides, period, start, banks, f"{name}_bank")
             following = Mux(carry, following + 1, following)
         update(self.m, word, self.advance, following)
         return word, bank

@@ -3,13 +3,14 @@
 import bisect
 import math
 import re
+from collections.abc import Callable
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 
 import numpy as np
 
 from bittrue.graphs.errors import InputError
-from bittrue.graphs.ops import Conv, Lookup, Move, Pool, Product
+from bittrue.graphs.ops import Conv, Lookup, Move, Pool, Product, Shrink, Transform, is_fixed
 from bittrue.graphs.program import Program, Step
 from bittrue.hdl.arithmetic import Factor, code_bits, code_shape
 from bittrue.hdl.datapath import group_size
@@ -19,11 +20,15 @@ from bittrue.hdl.ports import axis_ports
 from bittrue.hdl.reloading import MisfitError, require_fit, require_same_structure, with_room
 from bittrue.hdl.requantizer import Requantization
 from bittrue.hdl.stages.base import HANDSHAKE, Stage
+from bittrue.hdl.stages.butterfly import ButterflyStage, takes_butterflies
+from bittrue.hdl.stages.filter import FilterStage
 from bittrue.hdl.stages.move import MoveStage
 from bittrue.hdl.stages.pointwise import PointwiseStage, WireStage, gain_factors
+from bittrue.hdl.stages.shrink import ShrinkStage, gain_factor
+from bittrue.hdl.stages.transform import TransformStage
 from bittrue.hdl.stages.unrolled import UnrolledStage, check_unrollable
 from bittrue.hdl.stages.windowed import WindowedStage, can_pack, stored_format
-from bittrue.hdl.sweep import Geometry, Sweep
+from bittrue.hdl.sweep import Geometry, Sweep, least_lanes
 
 DEFAULT_MULTIPLIERS = 64
 """The budget when none is given, unless four times the minimum is more."""
@@ -64,10 +69,14 @@ class Options:
 
 @dataclass(frozen=True)
 class Folding:
-    """One way to build a step, with the cycles that it takes for a frame."""
+    """One way to build a step: the cycles that it takes for a frame, and what makes its `Stage`.
+
+    `build` takes the stage's name, the step and the period.
+    """
 
     cycles: int
     multipliers: int
+    build: Callable[[str, Step, int], Stage]
     sweep: Sweep | None = None
     feed: Feed | None = None
 
@@ -210,9 +219,7 @@ def plan(
         )
     foldings = tuple(choose(cycles))
     period = max([largest, sum(f.feed.beats for f in foldings if f.feed), *(folding.cycles for folding in foldings)])
-    stages = (
-        _stage(k, step, period, f, options) for k, (step, f) in enumerate(zip(program.steps, foldings, strict=True))
-    )
+    stages = (foldings[k].build(_name(k, step), step, period) for k, step in enumerate(program.steps))
     return Design(program, period, foldings, tuple(stages), period <= fastest, minimum, options, request)
 
 
@@ -221,7 +228,8 @@ def _unroll(program: Program, options: Options, request: dict[str, int | None]) 
         raise InputError("--unroll fixes the circuit's speed, ports and weights. Leave out the options that set them.")
     check_unrollable(program)
     stages = tuple(UnrolledStage(_name(k, step), step, 1) for k, step in enumerate(program.steps))
-    foldings = tuple(Folding(1, stage.requantization.factor.multipliers * stage.step.output.size) for stage in stages)
+    counts = (stage.requantization.factor.multipliers * stage.step.output.size for stage in stages)
+    foldings = tuple(Folding(1, count, UnrolledStage) for count in counts)
     return Design(program, 1, foldings, stages, False, sum(f.multipliers for f in foldings), options, request)
 
 
@@ -236,22 +244,48 @@ def identifier(text: str) -> str:
 
 def _packs(step: Step, options: Options) -> bool:
     """Only sums that read the same values can share a multiplier."""
-    shares = isinstance(step.op, Conv) and Geometry.of(step).outputs > 1
+    shares = _is_learnt(step) and Geometry.of(step).outputs > 1
     return bool(shares and options.dsp and can_pack(step, options.dsp))
 
 
+def _is_learnt(step: Step) -> bool:
+    return isinstance(step.op, Conv) and not step.op.fixed
+
+
 def _weight_bits(step: Step) -> int:
-    return step.op.weights.size * step.weight_format.bits if isinstance(step.op, Conv) and step.weight_format else 0
+    op, format = step.op, step.weight_format
+    return op.weights.size * format.bits if isinstance(op, Conv) and not op.fixed and format else 0
 
 
 def _foldings(step: Step, options: Options) -> list[Folding]:
     """From the cheapest to the fastest, without those that cost more than a faster one."""
-    factors = [Factor("multiplier", step.requantizer.multiplier), *gain_factors(step)]
-    fixed = sum(factor.multipliers for factor in factors) + isinstance(step.op, Product)
-    if not isinstance(step.op, Conv | Pool):
-        return [Folding(step.output.size, fixed)]
+    scaling, size = Factor("multiplier", step.requantizer.multiplier).multipliers, step.output.size
+
+    def shared_out(terms: int, each: int, kind: Callable[..., Stage]) -> list[Folding]:
+        """Lanes of `each` multipliers take the terms of one sum."""
+        return [Folding(size * -(-terms // n), scaling + each * n, partial(kind, lanes=n)) for n in least_lanes(terms)]
+
+    match step.op:
+        case Conv() | Pool():
+            return _windowed_foldings(step, options, scaling)
+        case Transform() if takes_butterflies(step):
+            return [Folding(size, scaling, ButterflyStage)]
+        case Transform(kind, matrix=matrix):
+            return shared_out(matrix.shape[1], kind == "dct", TransformStage)
+        case Shrink():
+            return shared_out(len(step.inputs), gain_factor(step).multipliers, ShrinkStage)
+        case Move(runs):
+            if [x.size for x in step.inputs] != [size] or runs.tolist() != [[0, 0, size]]:
+                return [Folding(size, scaling, MoveStage)]
+            return [Folding(size, scaling, PointwiseStage if Requantization(step).latency else WireStage)]
+    own = sum(factor.multipliers for factor in gain_factors(step)) + isinstance(step.op, Product)
+    return [Folding(size, scaling + own, PointwiseStage)]
+
+
+def _windowed_foldings(step: Step, options: Options, scaling: int) -> list[Folding]:
     foldings: list[Folding] = []
-    sweeps = list(Geometry.of(step).sweeps(paired=_packs(step, options)))
+    kind, packs = FilterStage if is_fixed(step.op) else WindowedStage, _packs(step, options)
+    sweeps = list(Geometry.of(step).sweeps(paired=packs))
     if isinstance(step.op, Conv) and (group := group_size(step)) < step.op.weights[0].size:
         sweeps = [sweep for sweep in sweeps if group % sweep.terms == 0]
     bits = stored_format(step).bits if options.is_outside(step) else 0
@@ -260,18 +294,8 @@ def _foldings(step: Step, options: Options) -> list[Folding]:
     # Among equally many lanes, reads that stay in step with the pixels need no rotator, and fewer banks less RAM.
     for sweep in sorted(sweeps, key=lambda s: (s.lanes, s.geometry.channels % s.banks > 0, s.banks)):
         if not foldings or sweep.cycles < foldings[-1].cycles:
-            feed = Feed(sweep.window_cycles, sweep.lanes * bits, options.memory_bits, options.memory_latency)
-            lanes = sweep.lanes * isinstance(step.op, Conv)
-            foldings.append(Folding(sweep.cycles, fixed + lanes, sweep, feed if bits else None))
+            sizes = sweep.window_cycles, sweep.lanes * bits, options.memory_bits, options.memory_latency
+            feed = Feed(*sizes) if bits else None
+            build = partial(kind, sweep=sweep, packed=packs and sweep.sums > 1, feed=feed)
+            foldings.append(Folding(sweep.cycles, scaling + sweep.lanes * _is_learnt(step), build, sweep, feed))
     return foldings
-
-
-def _stage(number: int, step: Step, period: int, folding: Folding, options: Options) -> Stage:
-    name = _name(number, step)
-    if sweep := folding.sweep:
-        return WindowedStage(name, step, period, sweep, sweep.sums > 1 and _packs(step, options), folding.feed)
-    if not isinstance(step.op, Move):
-        return PointwiseStage(name, step, period)
-    if [x.size for x in step.inputs] != [step.output.size] or step.op.runs.tolist() != [[0, 0, step.output.size]]:
-        return MoveStage(name, step, period)
-    return (PointwiseStage if Requantization(step).latency else WireStage)(name, step, period)

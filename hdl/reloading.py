@@ -7,7 +7,7 @@ import numpy as np
 from amaranth import Shape
 
 from bittrue.graphs.formats import Fixed
-from bittrue.graphs.ops import Array, Conv, Lookup, Move
+from bittrue.graphs.ops import Array, Conv, Lookup, Move, Shrink, Transform
 from bittrue.graphs.program import Program, Step
 from bittrue.graphs.rounding import Rounding
 from bittrue.graphs.whole import unbounded
@@ -31,13 +31,20 @@ def require_fit(needed: Shape | bool, room: Shape | bool, what: str) -> None:
 
 
 class AnyWeights(Step):
-    """A Conv whose ranges hold for any weights of its format, with a bias as large as their sum or as its own."""
+    """A step whose ranges hold for any learnt constants, with a bias as large as their sum or as its own."""
 
     @cached_property
     def exact_range(self) -> tuple[Array, Array]:
-        assert isinstance(self.op, Conv) and self.weight_format
-        [x], weights = self.inputs, self.weight_format
-        size = max(-x.low, x.high) * max(-weights.low, weights.high) * self.op.weights[0].size
+        match self.op:
+            case Conv(weights, fixed=False):
+                assert self.weight_format
+                gain = max(-self.weight_format.low, self.weight_format.high) * weights[0].size
+            case Conv(weights) | Transform(matrix=weights):
+                gain = int(abs(unbounded(weights)).reshape(len(weights), -1).sum(axis=1).max())
+            case _:
+                assert isinstance(self.op, Shrink)
+                gain = gain_limit(self.op) * len(self.inputs)
+        size = gain * max(max(-x.low, x.high) for x in self.inputs)
         size <<= int(self.datapath.lift.max()) if self.datapath else 0
         high = np.full((1, 1, 1), size + max(size, 2 * int(abs(unbounded(self.bias)).max())), object)
         return -high, high
@@ -45,6 +52,11 @@ class AnyWeights(Step):
     @cached_property
     def rounded_range(self) -> tuple[int, int]:
         return self.requantizer.low, self.requantizer.high
+
+
+def gain_limit(op: Shrink) -> int:
+    """Gains have no format of their own, so new ones may have as many bits as the first."""
+    return max((1 << int(np.abs(op.gains.astype(np.float64)).max()).bit_length()) - 1, 3)
 
 
 def require_same_structure(new: Program, old: Program) -> None:
@@ -91,6 +103,6 @@ def with_room(program: Program) -> Program:
         if isinstance(op := step.op, Lookup):  # the entries that it lacks cannot be reached yet
             ordinals = parts["inputs"][0].ordinals
             parts["op"] = Lookup(op.table.take(np.array(ordinals) - op.first, mode="clip"), ordinals.start)
-        steps.append((AnyWeights if isinstance(step.op, Conv) else Step)(**parts))
+        steps.append((AnyWeights if isinstance(step.op, Conv | Transform | Shrink) else Step)(**parts))
         tensors[step.name] = steps[-1].output
     return replace(program, steps=tuple(steps))

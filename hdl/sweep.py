@@ -31,14 +31,9 @@ class Geometry:
         return cls(*x.shape, op.window, step.shape[:2], groups, step.shape[2] // groups)
 
     @cached_property
-    def channelwise(self) -> bool:
-        """Whether each output channel reads its own input channel, as in pooling and depthwise convolution."""
-        return self.groups == self.channels and self.outputs == 1
-
-    @cached_property
     def whole_rows(self) -> bool:
         """Whether a run is a whole row of the kernel, rather than one group's channels of one pixel."""
-        return self.groups == 1 and self.window.dilation == (1, 1) and not self.channelwise
+        return self.groups == 1 and self.window.dilation == (1, 1)
 
     @cached_property
     def run(self) -> int:
@@ -84,22 +79,22 @@ class Geometry:
 
         If `paired`, several sums come in an even number.
         """
-        if self.channelwise:
-            yield from (Sweep(self, sums, 1) for sums in _least_lanes(self.channels) if sums <= self.terms)
-            return
         widths = {lanes for lanes in range(1, self.run + 1) if self.run % lanes == 0}
         if self.whole_rows:
-            widths |= {lanes for lanes in _least_lanes(self.terms) if lanes <= self.run}
-        counts = _least_lanes(self.outputs)
+            widths |= {lanes for lanes in least_lanes(self.terms) if lanes <= self.run}
+        counts = least_lanes(self.outputs)
         if paired:
             counts = sorted(
-                {1, *(2 * pairs for pairs in _least_lanes(-(-self.outputs // 2)) if 2 * pairs <= self.outputs)}
+                {1, *(2 * pairs for pairs in least_lanes(-(-self.outputs // 2)) if 2 * pairs <= self.outputs)}
             )
         for terms in sorted(widths):
             yield from (Sweep(self, sums, terms) for sums in counts if sums <= -(-self.terms // terms))
+        if not (paired and self.outputs % 2):
+            abreast = (groups * self.outputs for groups in least_lanes(self.groups)[1:])
+            yield from (Sweep(self, sums, self.run) for sums in abreast if sums <= math.prod(self.runs))
 
 
-def _least_lanes(total: int) -> list[int]:
+def least_lanes(total: int) -> list[int]:
     """For each number of rounds in which `total` things can be done, the fewest lanes that suffice."""
     return sorted({-(-total // rounds) for rounds in range(1, total + 1)})
 
@@ -117,9 +112,18 @@ class Sweep:
         return self.sums * self.terms
 
     @property
+    def abreast(self) -> int:
+        """How many neighbouring groups a burst takes. If several, it takes all their sums and channels."""
+        return -(-self.sums // self.geometry.outputs)
+
+    @property
     def banks(self) -> int:
         """How many input values are read in a cycle."""
-        return self.sums if self.geometry.channelwise else self.terms
+        return self.abreast * self.terms
+
+    def bank(self, lane: int) -> int:
+        """Which of those values a lane takes."""
+        return lane // (self.terms * self.geometry.outputs) * self.terms + lane % self.terms
 
     @property
     def crosses(self) -> bool:
@@ -133,9 +137,9 @@ class Sweep:
 
     @property
     def grouping(self) -> tuple[int, int]:
-        """The sums of one window as (groups, sums of each). Bursts do not straddle groups."""
+        """The sums of one window as (groups, sums of each). Groups that are taken abreast count as one."""
         g = self.geometry
-        return (1, g.channels) if g.channelwise else (g.groups, g.outputs)
+        return (1, g.groups * g.outputs) if self.abreast > 1 else (g.groups, g.outputs)
 
     @property
     def folds(self) -> int:
@@ -145,6 +149,13 @@ class Sweep:
     @property
     def window_cycles(self) -> int:
         return self.grouping[0] * self.folds * self.steps
+
+    def arrange(self, weights: Array) -> Array:
+        """Whole groups' weights as (cycles, lanes), with the terms of the first sum first. Idle lanes get zeros."""
+        outputs = min(len(weights), self.grouping[1])
+        groups = weights.reshape(-1, outputs, self.geometry.terms)
+        padded = np.pad(groups, ((0, 0), (0, -outputs % self.sums), (0, -self.geometry.terms % self.terms)))
+        return padded.reshape(-1, self.sums, self.steps, self.terms).swapaxes(1, 2).reshape(-1, self.lanes)
 
     @property
     def cycles(self) -> int:

@@ -40,16 +40,17 @@ def stored_format(step: Step) -> Format:
     return Signs(ternary=True) if step.weight_format == Signs() and not step.op.weights.all() else step.weight_format
 
 
+def significand_bits(format: Format, low: int, high: int) -> int:
+    """With the sign."""
+    return format.precision + 1 if format.precision else int(holding(min(low, -1), high).width)
+
+
 def operand_bits(step: Step) -> tuple[int, int]:
     """Of a Conv's multipliers, as signed numbers: the input's and the weight's. Zeros where a sign does instead."""
     [x], weights = step.inputs, stored_format(step)
     if is_sign(x.format) or is_sign(weights):
         return 0, 0
-    first, second = (
-        (y.precision or holding(min(low, -1), high).width - 1) + 1
-        for y, low, high in ((x.format, x.low, x.high), (weights, weights.low, weights.high))
-    )
-    return first, second
+    return significand_bits(x.format, x.low, x.high), significand_bits(weights, weights.low, weights.high)
 
 
 def can_pack(step: Step, dsp: tuple[int, int]) -> bool:
@@ -97,14 +98,13 @@ class WindowedStage(Stage):
         return stored_format(self.step).bits * self.sweep.lanes if self.is_conv else 0
 
     def weights(self, step: Step) -> Image:
-        """A word for each cycle of a window, with the terms of the first sum lowest. Idle lanes get the code 0."""
+        """A word for each cycle of a window."""
         assert isinstance(step.op, Conv)
-        s, (groups, outputs), format = self.sweep, self.sweep.grouping, stored_format(self.step)
-        padded = np.zeros((groups, s.folds * s.sums, s.steps * s.terms), np.min_scalar_type(2**format.bits - 1))
-        for channel, weights in enumerate(step.op.weights):
-            padded[*divmod(channel, outputs), : s.geometry.terms] = format.encode(weights.ravel())
-        words = padded.reshape(-1, s.sums, s.steps, s.terms).swapaxes(1, 2).reshape(-1, s.lanes)
-        return Image(words, (format.bits,) * s.lanes)
+        format = stored_format(self.step)
+        codes = np.empty(step.op.weights.shape, np.min_scalar_type(2**format.bits - 1))
+        for channel, weights in enumerate(step.op.weights):  # one at a time, since encoding takes 64 bits a weight
+            codes[channel] = format.encode(weights)
+        return Image(self.sweep.arrange(codes), (format.bits,) * self.sweep.lanes)
 
     def images(self, step: Step) -> dict[str, Image]:
         inexact = InexactSum(step) if self.inexact else None
@@ -173,10 +173,7 @@ class WindowedStage(Stage):
         code = self._fetch_weights(m, pipe)
         pipe.wait(LineBuffer.LATENCY - pipe.depth)
         values = [lines.values[k] for k in range(s.banks)]
-        if self.is_conv:
-            terms = self._multiply(m, pipe, values, code)
-        else:
-            terms = values if self.takes_max else [from_ordinal(m, value, x.format).value for value in values]
+        terms = self._terms(m, pipe, values, code)
         shape = code_shape(x) if self.takes_max else self.requantization.sum_shape
         if self._holds:
             shape = Shape(max(map(len, terms)) + tree_depth(s.geometry.terms) + 1, signed=True)
@@ -202,8 +199,14 @@ class WindowedStage(Stage):
         pipe.step(weights=rom.data)
         return pipe["weights"]
 
+    def _terms(self, m: Module, pipe: Pipeline, values: list[Value], code: Value) -> list[Value]:
+        """What each lane adds to its sum, `_product_steps` later."""
+        if self.is_conv:
+            return self._multiply(m, pipe, values, code)
+        return values if self.takes_max else [from_ordinal(m, value, self.inputs[0].format).value for value in values]
+
     def _multiply(self, m: Module, pipe: Pipeline, values: list[Value], code: Value) -> list[Value]:
-        """Each lane's term. The operands have registers of their own, which can be placed beside a DSP block."""
+        """The operands have registers of their own, which can be placed beside a DSP block."""
         s, format = self.sweep, stored_format(self.step)
         xs = [from_ordinal(m, value, self.inputs[0].format) for value in values]
         ws = [from_code(m, code.word_select(lane, format.bits), format) for lane in range(s.lanes)]
@@ -211,18 +214,18 @@ class WindowedStage(Stage):
         gap = _packing_gap(self.step) if pairs else 0
         for low, high in pairs:
             ws[low] = Number(ws[low].significand + ws[high].significand.shift_left(gap), ws[low].exponent)
-        operands = _step(pipe, "operand", [*xs, *ws])
+        operands = registered(pipe, "operand", [*xs, *ws])
         xs, ws = operands[: len(xs)], operands[len(xs) :]
-        products = [xs[lane % len(xs)] * w for lane, w in enumerate(ws)]
+        products = [xs[s.bank(lane)] * w for lane, w in enumerate(ws)]
         for _, high in pairs:
             products[high] = Number(Const(0), products[high].exponent)
-        products = _step(pipe, "product", products)
+        products = registered(pipe, "product", products)
         if self.packed:
             for low, high in pairs:
                 both = products[low].significand
                 products[low] = Number(both[:gap].as_signed(), products[low].exponent)
                 products[high] = Number(both.shift_right(gap) + both[gap - 1], products[high].exponent)
-            products = _step(pipe, "unpacked", products)
+            products = registered(pipe, "unpacked", products)
         if not self.inexact:
             return [narrowed(m, product.value, self.requantization.sum_shape) for product in products]
         _, fields = self.by_lane.build(m, f"{self.name}_lanes", pipe.valid & pipe["count"].any())
@@ -266,7 +269,8 @@ class WindowedStage(Stage):
         return totals
 
 
-def _step(pipe: Pipeline, name: str, numbers: list[Number]) -> list[Number]:
+def registered(pipe: Pipeline, name: str, numbers: list[Number]) -> list[Number]:
+    """The same numbers, one step later."""
     exponents = {f"{name}_exponent{k}": n.exponent for k, n in enumerate(numbers) if n.exponent is not None}
     pipe.step(**{f"{name}{k}": number.significand for k, number in enumerate(numbers)}, **exponents)
     return [
