@@ -24,6 +24,7 @@ from bittrue.hdl.stages.butterfly import ButterflyStage, takes_butterflies
 from bittrue.hdl.stages.filter import FilterStage
 from bittrue.hdl.stages.move import MoveStage
 from bittrue.hdl.stages.pointwise import PointwiseStage, WireStage, gain_factors
+from bittrue.hdl.stages.series import SeriesStage, series_foldings, series_of
 from bittrue.hdl.stages.shrink import ShrinkStage, gain_factor
 from bittrue.hdl.stages.transform import TransformStage
 from bittrue.hdl.stages.unrolled import UnrolledStage, check_unrollable
@@ -274,6 +275,8 @@ def _foldings(step: Step, options: Options) -> list[Folding]:
             return shared_out(matrix.shape[1], kind == "dct", TransformStage)
         case Shrink():
             return shared_out(len(step.inputs), gain_factor(step).multipliers, ShrinkStage)
+        case Lookup() if series_of(step):
+            return [Folding(n, scaling + own, partial(SeriesStage, cycles=n)) for n, own in series_foldings(step)]
         case Move(runs):
             if [x.size for x in step.inputs] != [size] or runs.tolist() != [[0, 0, size]]:
                 return [Folding(size, scaling, MoveStage)]

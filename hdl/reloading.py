@@ -102,7 +102,9 @@ def with_room(program: Program) -> Program:
         parts["inputs"] = tuple(tensors[x.name] for x in step.inputs)
         if isinstance(op := step.op, Lookup):  # the entries that it lacks cannot be reached yet
             ordinals = parts["inputs"][0].ordinals
-            parts["op"] = Lookup(op.table.take(np.array(ordinals) - op.first, mode="clip"), ordinals.start)
+            codes = np.array(ordinals)
+            table = op.series(codes) if op.series else op.table.take(codes - op.first, mode="clip")
+            parts["op"] = Lookup(table, ordinals.start, op.series)
         steps.append((AnyWeights if isinstance(step.op, Conv | Transform | Shrink) else Step)(**parts))
         tensors[step.name] = steps[-1].output
     return replace(program, steps=tuple(steps))

@@ -40,7 +40,8 @@ class ShiftAdd:
 
 def signed_digits(weights: Array) -> list[Array]:
     """The fewest arrays of signed powers of two and zeros that add up to `weights`, and at least one."""
-    rest, planes = weights.astype(np.int64), []
+    rest = weights.astype(np.int64)
+    planes: list[Array] = []
     while rest.any() or not planes:
         nearest = np.frexp(1.5 * np.abs(rest) - 0.25)[1].astype(np.int64) - 1
         planes.append(np.sign(rest) << nearest.clip(min=0))

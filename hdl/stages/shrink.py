@@ -5,7 +5,7 @@ from functools import cached_property
 from typing import Any
 
 import numpy as np
-from amaranth import Cat, Const, Module, Mux, Signal, Value
+from amaranth import Cat, Const, Module, Mux, Shape, Signal, Value
 
 from bittrue.graphs.ops import Array, Shrink
 from bittrue.graphs.program import Step
@@ -35,7 +35,7 @@ class ShrinkStage(Stage):
 
     def _fields(self, step: Step) -> dict[str, Array]:
         assert isinstance(step.op, Shrink)
-        fields = {}
+        fields: dict[str, Array] = {}
         for k, (x, gains, thresholds) in enumerate(zip(self.inputs, step.op.gains, step.op.thresholds, strict=True)):
             own = self._factor.fields_for(gains) | {"threshold": np.minimum(unbounded(thresholds), max(-x.low, x.high))}
             fields |= {f"{name}{k}": array[..., None] for name, array in own.items()}
@@ -43,7 +43,7 @@ class ShrinkStage(Stage):
 
     @cached_property
     def _constants(self) -> Constants:
-        room = {}
+        room: dict[str, Shape] = {}
         if isinstance(self.step, AnyWeights):
             gains = self._factor.fields["gain"]
             for k, x in enumerate(self.inputs):

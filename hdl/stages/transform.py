@@ -119,7 +119,8 @@ class TransformStage(Stage):
     def departures(self, arrivals: Sequence[Array]) -> Array:
         last_slabs = arrivals[0].reshape(-1, self.length, self.inner)[:, -1:]
         available = last_slabs.repeat(self.outputs, axis=1).ravel() + 1
-        return earliest_starts(available, np.arange(available.size) * self.spacing) + self.spacing - 1 + self.latency
+        starts = earliest_starts(available, np.arange(available.size) * self.spacing)
+        return starts + (self.spacing - 1 + self.latency)
 
     def build_sums(self, m: Module, inputs: Sequence[Any], room: Value) -> tuple[Value, Value, Value]:
         [source], shape = inputs, self.requantization.sum_shape

@@ -15,11 +15,9 @@ from bittrue.hdl.planner import plan
 from tests.hdl.circuits import conv, move, residual, small_cnn
 from tests.programs import ALL_KINDS, program_of, programs, source
 
-BUILT = tuple(kind for kind in ALL_KINDS if kind != "series")
-
 
 @settings(max_examples=40)
-@given(programs(BUILT), st.integers(12, 100))
+@given(programs(ALL_KINDS), st.integers(12, 100))
 def test_the_circuit_has_the_multipliers_and_memory_that_were_predicted(program, budget):
     design, platform = plan(program, multipliers=budget), VerilogPlatform("test")
     netlist = rtlil.convert(Network(design), platform=platform, emit_src=False)
@@ -29,7 +27,7 @@ def test_the_circuit_has_the_multipliers_and_memory_that_were_predicted(program,
 
 
 @settings(max_examples=40)
-@given(programs(BUILT), st.integers(12, 100))
+@given(programs(ALL_KINDS), st.integers(12, 100))
 def test_a_budget_buys_the_fewest_cycles(program, budget):
     period = plan(program, multipliers=budget).period
     try:
