@@ -15,15 +15,17 @@ import numpy as np
 
 from bittrue.graphs.ops import Array
 from bittrue.graphs.progress import progress
-from bittrue.sim.engine import tiles
-from bittrue.sim.engine.tiles import SIGN_BIT, at
-from bittrue.sim.engine.vectors import INSTRUCTION_SETS
+from bittrue.sim.engine import requantizers, sweeps, tiles
+from bittrue.sim.engine.tiles import SIGN_BIT
+from bittrue.sim.engine.vectors import INSTRUCTION_SETS, at
 
-DOT, LANEWISE, MAXIMUM, LOOKUP, PRODUCT, COPY, FILL, READ, WRITE = range(9)
+DOT, LANEWISE, MAXIMUM, TRANSFORM, SHRINK, LOOKUP, PRODUCT, COPY, FILL, READ, WRITE = range(11)
 
 _FIELDS = {
     "kind": "one of the constants above",
-    "count": "pixels, runs or values of one sample",
+    "swept": "whether a kernel of sweeps.py does it",
+    "line": "how many tiles in a row come from one transform; otherwise 1",
+    "count": "pixels, lines, runs or values of one sample",
     "table": "address of the pixel tiles (input, output and constants offsets), the runs or the values' places",
     "source": "offset that a copy reads from, or the number of the array that READ or WRITE uses",
     "source_stride": "bytes from one sample to the next there",
@@ -38,7 +40,7 @@ _FIELDS = {
     "paired": "whether a pass's second vector is the next byte of the first one's weights",
     "shifts": "address of the power of two that each pass counts for, or each vector of it if paired",
     "taps": "address of the taps' offsets",
-    "lookup": "address of the table",
+    "lookup": "address of the table, a transform's terms, or tiles of a Shrink's gains and thresholds",
     "lookup_last": "its last index",
     "narrow": "whether everything fits 32 bits",
     "plain": "whether the requantiser has no multiplier, and one offset for all pixels",
@@ -46,7 +48,7 @@ _FIELDS = {
     "row": "bytes in each of them",
     "low": "",
     "high": "",
-    "base": "",
+    "base": "or in a sweep, the float that is added",
     "planes": "of the output",
     "precision": "significant bits, or 0",
     "draws": "for stochastic rounding, address of tiles of each pixel's sample and index; otherwise 0",
@@ -54,6 +56,8 @@ _FIELDS = {
     "layer": "",
 }
 JOB = np.dtype([(name, np.int64) for name in _FIELDS])
+Job = dict[str, int | Array]
+"""Fields of JOB, with arrays where it has their addresses."""
 
 TOTALS_BYTES = PASS_BYTES = 1024
 """The arena starts with one vector's 64-bit totals, and then a tile's 32-bit sums for each pass."""
@@ -69,22 +73,13 @@ def _part(function: Callable[..., None]) -> Callable[..., None]:
 @_part
 def _move(isa: str, job: Any, arena: int, arrays: Array, first: int, samples: int) -> None:
     table, memory = at(job.table, np.int32), at(arena, np.uint8)
-    kind, count, width, value = job.kind, job.count, job.width, np.uint8(job.value)
+    kind, count, width = job.kind, job.count, job.width
     for sample in range(samples):
         target = job.target + sample * job.target_stride
         if kind == COPY:
-            source = job.source + sample * job.source_stride
-            for run in range(count):
-                to, origin, length = target + table[3 * run], source + table[3 * run + 1], table[3 * run + 2]
-                if length == 1:
-                    memory[to] = memory[origin]
-                else:
-                    tiles.copy_bytes(isa, (arena + to, arena + origin, np.int64(length)))
+            sweeps.copy(isa, (arena + target, arena + job.source + sample * job.source_stride, job.table, count))
         elif kind == FILL:
-            for run in range(count):
-                to = target + table[3 * run]
-                for i in range(table[3 * run + 2]):
-                    memory[to + i] = value
+            sweeps.fill(isa, (arena + target, job.value, job.table, count))
         else:
             outside = at(arrays[job.source] + (first + sample) * job.source_stride + job.value, np.uint8)
             if kind == READ:
@@ -96,10 +91,41 @@ def _move(isa: str, job: Any, arena: int, arrays: Array, first: int, samples: in
 
 
 @_part
+def _sweep(isa: str, lanes: int, pixels: int, job: Any, arena: int, samples: int) -> None:
+    blocks, kind, count = at(job.blocks, np.int64), job.kind, at(job.passes, np.int64)[1]
+    tile_count, second_plane = (samples * job.count + pixels - 1) // pixels, job.target_stride * (job.planes - 1)
+    for start in range(0, tile_count, _TILES_AT_ONCE):
+        table, some = job.table + start * pixels * 12, min(_TILES_AT_ONCE, tile_count - start)
+        for block in range(job.block_count):
+            channel, channels = blocks[4 * block], blocks[4 * block + 1]
+            where = (
+                arena + blocks[4 * block + 2],
+                arena + job.target + channel,
+                table,
+                some,
+                job.taps,
+                count,
+                channels,
+            )
+            how = (blocks[4 * block + 3], job.constants + channel * 4, job.base, job.low, job.high, second_plane)
+            if kind == MAXIMUM:
+                sweeps.maximum(isa, where)
+            elif kind == DOT and channels > lanes:
+                sweeps.dot_two(isa, where + how)
+            elif kind == DOT:
+                sweeps.dot_one(isa, where + how)
+            elif channels > lanes:
+                sweeps.lanewise_two(isa, where + how)
+            else:
+                sweeps.lanewise_one(isa, where + how)
+
+
+@_part
 def _compute(isa: str, lanes: int, pixels: int, job: Any, arena: int, frames: int, samples: int) -> None:
     blocks, passes = at(job.blocks, np.int64), at(job.passes, np.int64)
     sums, totals = at(arena + TOTALS_BYTES, np.int32), at(arena, np.int64)
-    kind, narrow, tile_count = job.kind, job.narrow, (samples * job.count + pixels - 1) // pixels
+    kind, narrow, line = job.kind, job.narrow, job.line
+    tile_count, at_once = (samples * job.count + pixels - 1) // pixels * line, line if line > 1 else _TILES_AT_ONCE
     pass_count, plain, paired, vector_bytes = job.pass_count, job.plain, job.paired, pixels * lanes * 4
     # A minifloat's upper planes are mostly headroom. Their passes come last, and go if they have only zeros to read.
     while kind == DOT and pass_count > 1 and passes[5 * pass_count - 2]:
@@ -109,12 +135,12 @@ def _compute(isa: str, lanes: int, pixels: int, job: Any, arena: int, frames: in
         if seen:
             break
         pass_count -= 1
-    for start in range(0, tile_count, _TILES_AT_ONCE):
+    for start in range(0, tile_count, at_once):
         for block in range(job.block_count):
             channel, channels = blocks[4 * block], blocks[4 * block + 1]
             x, weights = arena + blocks[4 * block + 2], blocks[4 * block + 3]
             vectors = 1 + (channels > lanes) + paired
-            for number in range(start, min(start + _TILES_AT_ONCE, tile_count)):
+            for number in range(start, min(start + at_once, tile_count)):
                 tile = job.table + number * pixels * 12
                 for p in range(pass_count):
                     tap, count, base = passes[5 * p], passes[5 * p + 1], passes[5 * p + 2]
@@ -132,6 +158,11 @@ def _compute(isa: str, lanes: int, pixels: int, job: Any, arena: int, frames: in
                         tiles.dot_one(isa, where + (w,))  # noqa: RUF005
                     elif kind == LANEWISE:
                         tiles.lanewise(isa, where + (w,))  # noqa: RUF005
+                    elif kind == TRANSFORM:
+                        if line == 1 or number == start:
+                            tiles.transform(isa, where + (job.passes, job.lookup))  # noqa: RUF005
+                    elif kind == SHRINK:
+                        tiles.shrink(isa, where + (job.passes, job.lookup + number * pixels * count * 8))  # noqa: RUF005
                     else:
                         tiles.maximum(isa, where + (passes[5 * p + 3], passes[5 * p + 4]))  # noqa: RUF005
                     if kind == LOOKUP:
@@ -143,8 +174,8 @@ def _compute(isa: str, lanes: int, pixels: int, job: Any, arena: int, frames: in
                             totals[i] = (sums[i] + SIGN_BIT + base) * (totals[i] if p else 1)
                 for vector in range(vectors - paired):
                     size, skipped = 4 if narrow else 8, vector * lanes
-                    own = arena + TOTALS_BYTES + skipped * pixels * 4
-                    if not narrow and kind <= MAXIMUM:
+                    own = arena + TOTALS_BYTES + (vector + (number - start) * (line > 1)) * vector_bytes
+                    if not narrow and kind < LOOKUP:
                         tiles.combine(isa, (arena, own, vector_bytes * (2 - paired), job.shifts, pass_count << paired))
                     arguments = (
                         own if narrow else arena,
@@ -166,17 +197,17 @@ def _compute(isa: str, lanes: int, pixels: int, job: Any, arena: int, frames: in
                         job.layer,
                     )
                     if narrow and plain:
-                        tiles.requantize_32_plain(isa, arguments)
+                        requantizers.requantize_32_plain(isa, arguments)
                     elif narrow:
-                        tiles.requantize_32(isa, arguments)
+                        requantizers.requantize_32(isa, arguments)
                     elif job.draws:
-                        tiles.requantize_stochastic(isa, arguments)
+                        requantizers.requantize_stochastic(isa, arguments)
                     elif job.precision:
-                        tiles.requantize_minifloat(isa, arguments)
+                        requantizers.requantize_minifloat(isa, arguments)
                     elif plain:
-                        tiles.requantize_64_plain(isa, arguments)
+                        requantizers.requantize_64_plain(isa, arguments)
                     else:
-                        tiles.requantize_64(isa, arguments)
+                        requantizers.requantize_64(isa, arguments)
 
 
 @cache
@@ -190,6 +221,8 @@ def compile_machine(isa: str) -> Callable[[Array, int, Array, int, int], int]:
             for job in jobs:
                 if job.kind >= COPY:
                     _move(isa, job, arena, arrays, first, min(block, samples - first))
+                elif job.swept:
+                    _sweep(isa, lanes, pixels, job, arena, min(block, samples - first))
                 else:
                     _compute(isa, lanes, pixels, job, arena, arrays[-1] + 8 * first, min(block, samples - first))
         return stamp
@@ -199,7 +232,7 @@ def compile_machine(isa: str) -> Callable[[Array, int, Array, int, int], int]:
 
 def source_stamp() -> int:
     """numba's cache notices changes to a function's own file and closure, but not to the files of its kernels."""
-    names = ("real_tiles.py", "tiles.py", "vectors.py")
+    names = ("real_tiles.py", "requantizers.py", "sweeps.py", "tiles.py", "vectors.py")
     return zlib.crc32(b"".join(Path(__file__).with_name(name).read_bytes() for name in names))
 
 

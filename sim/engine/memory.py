@@ -74,6 +74,14 @@ class Buffer:
         down, across = (rows + self.border[0]) * self.row_stride, (columns + self.border[1]) * self.shape[2]
         return np.asarray(down[:, None] + across)
 
+    def border_runs(self, pads: tuple[int, ...]) -> Array:
+        """Rows of (offset, offset, length) that cover so much padding: all that lies between one row and the next."""
+        (top, left, bottom, right), (height, width, _) = pads, self.shape
+        starts, ends = self.pixels(np.arange(height), np.array([width, 0])).T
+        first, last = self.pixels(np.array([-top, height - 1 + bottom]), np.array([-left, width + right])).diagonal()
+        starts, ends = np.append(first, starts), np.append(ends, last)
+        return np.stack([starts, starts, ends - starts], axis=1, dtype=np.int32)[ends > starts]
+
     def places(self) -> Array:
         """The offset within a sample of every value."""
         height, width, channels = (np.arange(size, dtype=np.int32) for size in self.shape)

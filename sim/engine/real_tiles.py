@@ -9,8 +9,8 @@ from collections.abc import Callable, Iterator
 from llvmlite import ir
 
 from bittrue.graphs.rounding import RANDOM_BITS
-from bittrue.sim.engine.tiles import kernel, random_bits
-from bittrue.sim.engine.vectors import I64, InstructionSet, Value, Variable
+from bittrue.sim.engine.requantizers import random_bits
+from bittrue.sim.engine.vectors import I64, InstructionSet, Value, Variable, kernel
 
 F32, F64 = ir.FloatType(), ir.DoubleType()
 

@@ -8,24 +8,28 @@ import numpy as np
 
 from bittrue.graphs.errors import InputError
 from bittrue.graphs.formats import MAX_BITS, Minifloat, Scaled
-from bittrue.graphs.ops import Array, Conv, Lookup, Move, Pool, Shape, Shrink, Sum, Transform
+from bittrue.graphs.ops import Array, Conv, Lookup, Move, Pool, Shape, Shrink, Sum, Transform, compact
 from bittrue.graphs.program import Program, Requantizer, Step, Tensor
 from bittrue.graphs.rounding import RANDOM_BITS, Rounding
 from bittrue.sim.engine import machine
-from bittrue.sim.engine.jobs import Job, copy_jobs, most_passes, tile_jobs, transfer_jobs
+from bittrue.sim.engine.jobs import copy_jobs, tile_jobs, transfer_jobs
+from bittrue.sim.engine.machine import Job
 from bittrue.sim.engine.memory import Buffer, Coding, aligned, allocate
+from bittrue.sim.engine.products import most_passes
+from bittrue.sim.engine.tiles import SIGN_BIT
 from bittrue.sim.engine.vectors import InstructionSet
 
 _CACHE_BYTES = 2**18  # a block's tensors, leaving most of a second-level cache to the weights
 _MAX_BLOCK = 32
 _MAX_ARENA_BYTES = 2**31 - 2**27  # offsets have 32 bits
-_OVERRUN = 64  # a vector may reach past the last buffer
+_OVERRUN = 128  # a vector may reach past the last buffer
 
 
 class _Task(NamedTuple):
     step: Step
     inputs: list[Buffer]
     output: Buffer
+    first_channel: int = 0
 
 
 class Schedule:
@@ -60,11 +64,11 @@ class Schedule:
         jobs: list[Job] = []
         for number, (source, buffer) in enumerate(zip(program.inputs, self.inputs, strict=True)):
             jobs += transfer_jobs(machine.READ, number, buffer, source.port.restore(buffer.places()[None]))
-        for step, inputs, output in tasks:
+        for step, inputs, output, first_channel in tasks:
             jobs += (
                 copy_jobs(step.op, inputs, output)
                 if isinstance(step.op, Move)
-                else tile_jobs(step, inputs, output, isa)
+                else tile_jobs(step, inputs, output, isa, first_channel)
             )
         for number, buffer in enumerate(self.outputs.values(), len(self.inputs)):
             jobs += transfer_jobs(machine.WRITE, number, buffer, buffer.places())
@@ -94,7 +98,7 @@ def fits_bytes(step: Step) -> bool:
     """Whether the byte kernels can do a step."""
     if not (step.fits_words and step.is_exact) or step.output.is_wide:
         return False
-    if isinstance(step.op, Transform | Shrink):
+    if isinstance(step.op, Transform | Shrink) and not _sums_fit_32_bits(step):
         return False
     if step.only_picks:
         return True
@@ -106,14 +110,31 @@ def fits_bytes(step: Step) -> bool:
     return not (span >= 2**32 or flushes or by_ordinal or step.format.wrap or draws_too_wide)
 
 
+def _sums_fit_32_bits(step: Step) -> bool:
+    constants = [value for value in vars(step.op).values() if isinstance(value, np.ndarray)]
+    numbers = [*constants, *(end - step.bias for end in step.exact_range), *([x.low, x.high] for x in step.inputs)]
+    return all(np.abs(np.asarray(each, np.float64)).max() < SIGN_BIT for each in numbers)
+
+
 def _tasks(step: Step, inputs: list[Buffer], output: Buffer) -> Iterator[_Task]:
     """A Move only copies bytes. So any change of coding is made before it, and any requantising after it."""
     if not isinstance(step.op, Move):
         yield _Task(step, inputs, output)
         return
+    copy, r = Sum(np.ones((1, 1), np.int64)), step.requantizer
+    if not step.only_picks and r.rounding is not Rounding.STOCHASTIC and _joins_channels(step.op, step.inputs):
+        first = 0  # each input is requantised straight into its place
+        for x, buffer in zip(step.inputs, inputs, strict=True):
+            bias, multiplier, offset, shift = (
+                compact(constant[..., first : first + x.shape[2]] if constant.shape[2] > 1 else constant)
+                for constant in (step.bias, r.multiplier, r.offset, r.shift)
+            )
+            own = replace(r, multiplier=multiplier, offset=offset, shift=shift)
+            yield _Task(replace(step, op=copy, inputs=(x,), bias=bias, requantizer=own), [buffer], output, first)
+            first += x.shape[2]
+        return
     low, high = min(x.low for x in step.inputs), max(x.high for x in step.inputs)
     coding = Coding.holding(low, high)
-    copy = Sum(np.ones((1, 1), np.int64))
     for position, x in enumerate(step.inputs):
         if inputs[position].coding != coding:
             recoded = Buffer(x.shape, coding)
@@ -127,6 +148,15 @@ def _tasks(step: Step, inputs: list[Buffer], output: Buffer) -> Iterator[_Task]:
     moved = Tensor(step.name, step.shape, _integers(low), 1.0, low, high)
     yield _Task(step, inputs, between := _buffer(moved))
     yield _Task(replace(step, op=copy, inputs=(moved,)), [between], output)
+
+
+def _joins_channels(move: Move, inputs: Sequence[Tensor]) -> bool:
+    depths = np.array([x.shape[2] for x in inputs])
+    if any(x.shape[:2] != move.shape[:2] for x in inputs):
+        return False
+    pixels = np.arange(move.shape[0] * move.shape[1])[:, None]
+    runs = np.stack(np.broadcast_arrays(np.arange(len(inputs)), pixels * depths, depths), axis=2)
+    return np.array_equal(move.runs, runs.reshape(-1, 3))
 
 
 def _borders(program: Program) -> dict[Shape, tuple[int, ...]]:

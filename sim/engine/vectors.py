@@ -1,13 +1,16 @@
 """Vector arithmetic as LLVM IR, with ordinary operators, and the instruction sets that it can be written for."""
 
+import inspect
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
 from typing import Any
 
+import numba
 from llvmlite import ir
 from numba.core import cgutils
 from numba.core.registry import cpu_target
+from numba.extending import intrinsic
 
 from bittrue.graphs.errors import InputError
 
@@ -82,6 +85,10 @@ class Value:
         first = self.builder.insert_element(empty, self.ir, I32(0))
         return self._new(self.builder.shuffle_vector(first, empty, ir.VectorType(I32, lanes)(None)))
 
+    def pick(self, other: "Value", lanes: range) -> "Value":
+        """Those lanes of the two vectors laid end to end."""
+        return self._new(self.builder.shuffle_vector(self.ir, other.ir, self.constant(I32, list(lanes)).ir))
+
     def constant(self, element: Any, values: list[int]) -> "Value":
         return self._new(ir.VectorType(element, len(values))(values))
 
@@ -108,6 +115,11 @@ class Value:
         """Entry `position` of the table of 32-bit offsets at this address."""
         return (self + 4 * position).load(I32).to(I64)
 
+    def when(self) -> AbstractContextManager[Any]:
+        """A block that runs only if this comparison holds."""
+        block: AbstractContextManager[Any] = self.builder.if_then(self.ir)
+        return block
+
     @contextmanager
     def times(self) -> Iterator["Value"]:
         """A loop that runs this many times, and its counter."""
@@ -130,6 +142,34 @@ class Variable:
         new.builder.store(new.ir, self._slot)
 
 
+def kernel(emit: Callable[..., None]) -> Any:
+    """Make `emit(isa, *values)` callable from numba as `kernel(isa_name, (integers...))`."""
+    count = len(inspect.signature(emit).parameters) - 1
+
+    def typed(context: Any, name: Any, arguments: Any) -> Any:
+        def generate(context: Any, builder: Any, signature: Any, values: Any) -> None:
+            unpacked = (Value(builder, builder.extract_value(values[1], i)) for i in range(count))
+            emit(INSTRUCTION_SETS[name.literal_value], *unpacked)
+
+        if not isinstance(name, numba.types.StringLiteral):
+            return None
+        return numba.void(name, numba.types.UniTuple(numba.int64, count)), generate
+
+    typed.__name__ = typed.__qualname__ = emit.__name__
+    return intrinsic(prefer_literal=True)(typed)
+
+
+def _at(context: Any, address: Any, kind: Any) -> Any:
+    """An address as a pointer to `kind`, for indexing."""
+    pointer = numba.types.CPointer(kind.dtype)
+    return pointer(numba.int64, kind), lambda context, b, _, values: b.inttoptr(
+        values[0], context.get_value_type(pointer)
+    )
+
+
+at: Any = intrinsic(_at)
+
+
 def _dot_vnni(sums: Value, x: Value, w: Value) -> Value:
     return sums.call("llvm.x86.avx512.vpdpbusd.512", sums.ir.type, x.view(I8), w.view(I8))
 
@@ -148,6 +188,18 @@ def _dot_portable(sums: Value, x: Value, w: Value) -> Value:
     return sums
 
 
+def _short_vnni(sums: Value, x: Value, w: Value) -> Value:
+    return sums.call("llvm.x86.avx512.vpdpwssd.512", sums.ir.type, x.view(I16), w.view(I16))
+
+
+def _short_avx2(sums: Value, x: Value, w: Value) -> Value:
+    return sums + x.view(I16).call("llvm.x86.avx2.pmadd.wd", sums.ir.type, w.view(I16))
+
+
+def _short_portable(sums: Value, x: Value, w: Value) -> Value:
+    return sums + x * w
+
+
 def _store_masked(address: Value, codes: Value, mask: Value) -> None:
     alignment = Value(address.builder, I32(1))
     codes.call(f"llvm.masked.store.v{codes.lanes}i8.p0", ir.VoidType(), address.pointer(codes.ir.type), alignment, mask)
@@ -162,19 +214,21 @@ class InstructionSet:
     """A tile is `pixels` by one or two vectors of `lanes` channels, which is what fits the registers.
 
     `dot` adds to each 32-bit lane the four products of its unsigned bytes in x and its signed bytes in w.
+    `short_product` adds the product of two lanes that both fit 16 bits, x not being negative.
     """
 
     features: tuple[str, ...]
     lanes: int
     pixels: int
     dot: Callable[[Value, Value, Value], Value]
+    short_product: Callable[[Value, Value, Value], Value]
     store: Callable[[Value, Value, Value], None]
 
 
 INSTRUCTION_SETS = {
-    "vnni": InstructionSet(("avx512vnni", "avx512bw", "avx512vl"), 16, 8, _dot_vnni, _store_masked),
-    "avx2": InstructionSet(("avx2",), 8, 4, _dot_avx2, _store_blended),
-    "portable": InstructionSet((), 8, 4, _dot_portable, _store_blended),
+    "vnni": InstructionSet(("avx512vnni", "avx512bw", "avx512vl"), 16, 8, _dot_vnni, _short_vnni, _store_masked),
+    "avx2": InstructionSet(("avx2",), 8, 4, _dot_avx2, _short_avx2, _store_blended),
+    "portable": InstructionSet((), 8, 4, _dot_portable, _short_portable, _store_blended),
 }
 
 

@@ -1,0 +1,115 @@
+"""The vector kernels for the commonest steps, which go from input bytes to output bytes in registers, tile after tile.
+
+Their requantiser is one fused multiply-add in float32. That rounds the exact product once, with ties to even. Adding
+`MAGIC` makes it round to a whole number, which stands in the float's low bits. constants.py says when this is exact.
+"""
+
+from collections.abc import Callable
+from functools import partial
+
+from llvmlite import ir
+
+from bittrue.sim.engine.tiles import Update, accumulate, add_dots, add_lanes, origins
+from bittrue.sim.engine.vectors import I8, I32, InstructionSet, Value, Variable, kernel
+
+MAGIC = 3 * 2**22
+"""From 2**23 to 2**24, float32 has just the whole numbers."""
+
+
+def _scaled(sums: Value, gain: Value, magic: Value) -> Value:
+    builder, floats = sums.builder, ir.VectorType(ir.FloatType(), sums.lanes)
+    factor, addend = (Value(builder, builder.bitcast(bits.ir, floats)) for bits in (gain, magic))
+    result = Value(builder, builder.sitofp(sums.ir, floats)).call(f"llvm.fma.v{sums.lanes}f32", floats, factor, addend)
+    return Value(builder, builder.bitcast(result.ir, sums.ir.type))
+
+
+def _wanted(like: Value, lanes: int, count: Value) -> Value:
+    return like.constant(I8, list(range(lanes))) < count.min(lanes)
+
+
+def _sweep(update: Update, vectors: int) -> Callable[..., None]:
+    def sweep(
+        isa: InstructionSet,
+        x: Value,
+        y: Value,
+        table: Value,
+        tiles: Value,
+        taps: Value,
+        count: Value,
+        channels: Value,
+        w: Value,
+        constants: Value,
+        magic: Value,
+        low: Value,
+        high: Value,
+        stride: Value,
+    ) -> None:
+        """`constants` has a row of gains, and then one of biases for each kind of pixel. Gains, `magic` and the limits
+        are floats' bits. `stride` leads to the output's second plane, or is 0."""
+        size, wanted = isa.lanes * 4, _wanted(x, vectors * isa.lanes, channels)
+        gains = [(constants + vector * size).load(I32, isa.lanes) for vector in range(vectors)]
+        magic, low, high = (bits.to(I32).spread(isa.lanes) for bits in (magic, low, high))
+        with tiles.times() as number:
+            pixels = table + number * (isa.pixels * 12)
+            biases = origins(isa, constants, pixels + isa.pixels * 8)
+            totals = [[Variable((bias + v * size).load(I32, isa.lanes)) for bias in biases] for v in range(vectors)]
+            accumulate(isa, update, totals, x, pixels, taps, count, w)
+            codes = [
+                [
+                    _scaled(row[pixel].value, gain, magic).max(low).min(high).view(I8)
+                    for row, gain in zip(totals, gains, strict=True)
+                ]
+                for pixel in range(isa.pixels)
+            ]
+            places = origins(isa, y, pixels + isa.pixels * 4)
+
+            def store(plane: int) -> None:
+                for place, own in zip(places, codes, strict=True):
+                    isa.store(place + stride * plane, own[0].pick(own[-1], range(plane, vectors * size, 4)), wanted)
+
+            store(0)
+            with (stride * -1 < 0).when():
+                store(1)
+
+    return sweep
+
+
+dot_one, dot_two = (kernel(_sweep(add_dots, vectors)) for vectors in (1, 2))
+lanewise_one, lanewise_two = (kernel(_sweep(partial(add_lanes, short=True), vectors)) for vectors in (1, 2))
+
+
+@kernel
+def maximum(
+    isa: InstructionSet, x: Value, y: Value, table: Value, tiles: Value, taps: Value, count: Value, channels: Value
+) -> None:
+    """A max pool that leaves its bytes as they are, so a vector holds four times the channels."""
+    lanes = isa.lanes * 4
+
+    def update(isa: InstructionSet, _: Value, addresses: list[Value], totals: list[list[Variable]]) -> None:
+        for total, address in zip(totals[0], addresses, strict=True):
+            total.value = total.value.call(f"llvm.umax.v{lanes}i8", total.value.ir.type, address.load(I8, lanes))
+
+    wanted = _wanted(x, lanes, channels)
+    with tiles.times() as number:
+        pixels = table + number * (isa.pixels * 12)
+        greatest = [Variable(x.constant(I8, [0] * lanes)) for _ in range(isa.pixels)]
+        accumulate(isa, update, [greatest], x, pixels, taps, count, x)
+        for place, total in zip(origins(isa, y, pixels + isa.pixels * 4), greatest, strict=True):
+            isa.store(place, total.value, wanted)
+
+
+def _runs(fills: bool) -> Callable[..., None]:
+    def run(isa: InstructionSet, y: Value, x: Value, table: Value, count: Value) -> None:
+        """Rows of (target, source, length) are copied from `x`, or filled with that byte."""
+        lanes = isa.lanes * 4
+        with count.times() as number:
+            target, source, length = ((table + number * 12).offset(field) for field in range(3))
+            with ((length + lanes - 1) >> lanes.bit_length() - 1).times() as part:
+                done = part * lanes
+                values = x.to(I8).spread(lanes) if fills else (x + source + done).load(I8, lanes)
+                isa.store(y + target + done, values, _wanted(x, lanes, length - done))
+
+    return run
+
+
+copy, fill = kernel(_runs(fills=False)), kernel(_runs(fills=True))
