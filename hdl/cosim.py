@@ -178,8 +178,8 @@ class DesignFolder:
         if not all(path.exists() for path in findings):
             ending = "\n".join(log.splitlines()[-20:])
             raise InputError(
-                f"{tool.name} could not build or run {self.path}. If its files were changed, repair them or write them "
-                f"again with `bittrue verilog`. The log ends:\n{ending}"
+                f"{tool.name} could not build or run {self.path}. If its files were changed, or an earlier release "
+                f"wrote them, write them again with `bittrue verilog`. The log ends:\n{ending}"
             )
         return [json.loads(path.read_bytes()) for path in findings]
 

@@ -49,6 +49,11 @@ class AxisPort:
         return self.width // self.slot
 
     @property
+    def beats(self) -> int:
+        """Of one frame."""
+        return -(-self.tensor.size // self.lanes)
+
+    @property
     def signals(self) -> dict[str, int]:
         keep = {"tkeep": self.width // 8} if self.stream_bits else {}
         return {"tdata": self.width, **keep, "tvalid": 1, "tready": 1, "tlast": 1}

@@ -1,1 +1,1 @@
-"""The cocotb test. Its two files are copied beside each design, and import nothing of bittrue."""
+"""The cocotb test. Its three files are copied beside each design, and import nothing of bittrue."""

@@ -35,7 +35,12 @@ def pack(frame: Any, port: Port) -> bytes:
         excess = (np.frexp(steps)[1].astype(np.int64) - mantissa - 1).clip(min=0)
         codes = (excess << mantissa) + np.rint(np.ldexp(abs(steps), -excess))
         codes += ((steps < 0) & (codes > 0)) * 2.0 ** (port["code_bits"] - 1)
-    return bytes(codes.astype("<i8").view(np.uint8).reshape(-1, 8)[:, : port["slot"] // 8].tobytes())
+    return to_bytes(codes, port)
+
+
+def to_bytes(codes: Any, port: Port) -> bytes:
+    """Each code in its slot."""
+    return bytes(codes.astype("<i8").ravel().view(np.uint8).reshape(-1, 8)[:, : port["slot"] // 8].tobytes())
 
 
 def unpack(data: bytes, port: Port) -> Any:

@@ -1,6 +1,6 @@
 """Builds the Verilog in ../rtl and runs the cocotb tests of checks.py on it. Exits with 1 if one fails.
 
-Needs `pip install cocotb numpy`, and on PATH either Icarus Verilog 11 or Verilator 5.036, or a later one.
+Needs `pip install cocotb cocotbext-axi numpy`, and on PATH Icarus Verilog 11 or Verilator 5.036, or a later one.
 """
 
 import argparse
@@ -70,6 +70,7 @@ def _compile(design: Path, folder: Path, program: Path, waves: bool) -> None:
     names = [Path(shutil.copy(source, folder)).name for source in [*sources(design), main]]
     options = "-cc --exe --vpi --timing -O3 --x-assign unique -Wno-fatal -Wno-lint -Wno-style --top-module harness"
     output = ["--no-MMD", "-Mdir", ".", "--prefix", "Vtop", "-o", "harness", "-LDFLAGS", "-Llibs -lcocotbvpi_verilator"]
+    output += ["-CFLAGS", "-DVL_VALUE_STRING_MAX_WORDS=512"]  # for an unrolled design's ports
     command = ["verilator_bin", *options.split(), *output, *["--trace"] * waves, *names]
     subprocess.run(command, cwd=folder, env={**os.environ, "VERILATOR_ROOT": "root"}, check=True)
     for library in program.parent.glob("verilated*.o"):
@@ -82,16 +83,14 @@ def _compile(design: Path, folder: Path, program: Path, waves: bool) -> None:
 
 def simulate(options: argparse.Namespace, work: Path) -> bool:
     design, icarus = options.design.absolute(), options.simulator == "icarus"
-    for file in [*(design / "rtl").glob("*.hex"), design / "test" / "design.json"]:
-        shutil.copy(file, work)
-    for file in (design / "rtl").glob("*.bin"):
+    for file in [*design.glob("rtl/*.hex"), *design.glob("rtl/*.bin"), design / "test" / "design.json"]:
         shutil.copy(file, work)
     shutil.copy(options.vectors or design / "test" / "vectors.npz", work / "vectors.npz")
     if icarus:
         build_icarus(design, work)
     else:
         build_verilator(design, work, (options.cache or work).absolute(), bool(options.waves))
-    plusargs = [f"+stalls={options.seed}", f"+first_sample={options.first_sample}"]
+    plusargs = [f"+stalls={options.seed}", f"+first_sample={options.first_sample}", *["+fast"] * options.fast]
     plusargs += ["+verilator+rand+reset+2", "+verilator+seed+1"]  # registers power up with random contents
     if options.waves:
         first, cycles = options.waves
@@ -120,7 +119,7 @@ def main() -> None:
     parser.add_argument("--design", type=Path, default=Path(__file__).absolute().parent.parent, help="holds rtl/")
     parser.add_argument("--vectors", type=Path, help="golden codes of every stream, in place of vectors.npz")
     parser.add_argument("--first-sample", type=int, default=0, help="the number by which to call their first frame")
-    parser.add_argument("--fast", action="store_true", help="leave out the pass with stalls")
+    parser.add_argument("--fast", action="store_true", help="no stalls, and inputs from files, not cocotbext-axi")
     parser.add_argument("--seed", type=int, default=0, help="of the stalls")
     parser.add_argument("--work", type=Path, help="a folder in which to keep logs, results.xml and the waveform")
     parser.add_argument("--cache", type=Path, help="a folder in which to keep Verilator's builds")

@@ -18,8 +18,8 @@ from bittrue.hardware import cosimulate, write_verilog
 from bittrue.hdl.cosim import DesignFolder
 from bittrue.hdl.planner import Design
 from bittrue.hdl.tools import provide_tool
-from tests.hdl.circuits import residual, small_cnn
-from tests.programs import random_samples
+from tests.hdl.circuits import conv, residual, small_cnn
+from tests.programs import program_of, random_samples, source
 
 DENSE_WEIGHTS = "rtl/network_l2_dense_weights.hex"
 
@@ -118,6 +118,35 @@ def test_a_breach_of_the_protocol_fails(design, outputs, problem, stalls):
     failure = failure_of(design)
     assert (failure.stream, failure.stalls) == ("m_axis", stalls)
     assert problem in failure.message
+
+
+@pytest.mark.parametrize(
+    ("pattern", "replacement", "problem"),
+    [
+        (r"\.tlast_error\(tlast_error\)(.*)", r".tlast_error()\1 assign tlast_error = 0;", "tlast_error did not rise"),
+        (r"^    m_axis_tdata,", "    ~m_axis_tdata,", "cocotbext-axi received otherwise"),
+    ],
+)
+def test_the_axi_models_misplace_tlast_and_receive_the_frames(design, pattern, replacement, problem):
+    edit(design / "test/harness.v", pattern, replacement)
+    assert problem in failure_of(design).message
+
+
+def test_a_circuit_that_cannot_wait_for_a_slow_source_fails(design):
+    impatient = "(s_axis_tvalid || idle == 40 && !done[0])"
+    edit(design / "test/harness.v", r"(?<=\.s_axis_tvalid)\(s_axis_tvalid\)", impatient)
+    assert failure_of(design).stalls
+
+
+def test_pad_bits_carry_noise(tmp_path):
+    x = source((2, 2, 1), "u6")
+    write_verilog(program_of([x], conv("c", x.tensor, 1)), tmp_path)
+    edit(
+        tmp_path / "test/harness.v",
+        r"\.s_axis_tdata\(s_axis_tdata\)",
+        ".s_axis_tdata(s_axis_tdata ^ s_axis_tdata[7] << 5)",
+    )
+    assert failure_of(tmp_path).kind == "mismatch"
 
 
 def test_samples_are_counted_across_batches(design, monkeypatch):
