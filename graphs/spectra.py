@@ -83,8 +83,23 @@ def crop_in_transforms(graph: Graph) -> Graph:
     return replace(graph, nodes=tuple(nodes.values()))
 
 
+def _columns_first(graph: Graph) -> Graph:
+    """A transform down the columns keeps a whole frame, so it goes first, while the values are still narrow."""
+    nodes = dict(graph.named)
+    for first in graph.nodes:
+        second = graph.only_reader(first.name)
+        if second and _is_forward(first) and _is_forward(second) and _is_linear(first) and first.gain.size == 1:
+            rows, columns = nodes[first.name].op, second.op
+            if isinstance(rows, Transform) and isinstance(columns, Transform) and (rows.axis, columns.axis) == (1, 0):
+                nodes[first.name] = replace(
+                    first, op=columns, shape=columns.output_shape([graph.shapes[first.inputs[0]]])
+                )
+                nodes[second.name] = replace(second, op=rows)
+    return replace(graph, nodes=tuple(nodes.values()))
+
+
 def gather_scales(graph: Graph) -> Graph:
-    return _scales_backward(_scales_forward(graph))
+    return _columns_first(_scales_backward(_scales_forward(graph)))
 
 
 def reach_only_shrinks(graph: Graph) -> set[str]:

@@ -123,7 +123,7 @@ class Schedule:
     @property
     def register_bits(self) -> int:
         """Those of results and of their delayed copies, without the multipliers' own."""
-        needed = {operand: 0 for operand in self.flow.nodes} | dict.fromkeys(self.flow.outputs, self.latency)
+        needed = dict.fromkeys(self.flow.nodes, 0) | dict.fromkeys(self.flow.outputs, self.latency)
         for node, start in self.starts.items():
             needed |= {operand: max(needed[operand], start) for operand in node.operands}
         waits = {node: max(cycle + 1 - self.ready(node) - self.lasts(node), 0) for node, cycle in needed.items()}

@@ -21,6 +21,9 @@ from bittrue.sim.engine.vectors import InstructionSet
 
 _CACHE_BYTES = 2**18  # a block's tensors, leaving most of a second-level cache to the weights
 _MAX_BLOCK = 32
+DENSE_BLOCK = 64  # samples for each reading of weights that no cache holds
+_CACHED_WEIGHTS = 2**21
+_SMALL_TENSOR = 2**15
 _MAX_ARENA_BYTES = 2**31 - 2**27  # offsets have 32 bits
 _OVERRUN = 128  # a vector may reach past the last buffer
 
@@ -169,10 +172,24 @@ def _borders(program: Program) -> dict[Shape, tuple[int, ...]]:
     return borders
 
 
+def steps_apart(program: Program) -> set[str]:
+    """Large dense layers want many samples at once, and large maps few. Where there are both, these are the former."""
+    small = {s.name for s in program.steps if s.shape[:2] == (1, 1) and s.inputs[0].size <= _SMALL_TENSOR}
+    has_both = _dense_macs(program) > max(_CACHED_WEIGHTS, program.macs // 100) and any(
+        x.size > _SMALL_TENSOR for x in program.tensors.values()
+    )
+    return small if has_both else set()
+
+
+def _dense_macs(program: Program) -> int:
+    return sum(step.macs for step in program.steps if step.shape[:2] == (1, 1))
+
+
 def _block_size(program: Program, footprint: int, isa: InstructionSet) -> int:
     """As many samples as the cache holds. But a dense layer fills its tiles with samples, so large ones need enough."""
-    block = min(max(_CACHE_BYTES // footprint, 1), _MAX_BLOCK)
-    dense_macs = sum(step.macs for step in program.steps if step.shape[:2] == (1, 1))
+    block, dense_macs = min(max(_CACHE_BYTES // footprint, 1), _MAX_BLOCK), _dense_macs(program)
+    if dense_macs > _CACHED_WEIGHTS and footprint <= 4 * _SMALL_TENSOR:
+        return DENSE_BLOCK
     if dense_macs * isa.pixels * 10 > program.macs and footprint * isa.pixels < 2**27:
         block = max(block, isa.pixels)
     return block - block % isa.pixels if block > isa.pixels else block

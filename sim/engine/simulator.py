@@ -18,7 +18,7 @@ from bittrue.graphs.samples import Samples, by_input, count_samples, frame_numbe
 from bittrue.sim.engine.byte_steps import ByteSteps
 from bittrue.sim.engine.real_steps import RealStep
 from bittrue.sim.engine.reals import Convolver, SumRecord
-from bittrue.sim.engine.schedule import fits_bytes
+from bittrue.sim.engine.schedule import DENSE_BLOCK, fits_bytes, steps_apart
 from bittrue.sim.engine.vectors import choose_instruction_set
 
 MAX_THREADS = 1024
@@ -55,7 +55,8 @@ class Simulator:
         }
         self._stages: dict[tuple[str, ...], list[tuple[ByteSteps | RealStep, list[str]]]] = {}
         self._work = program.macs + _MACS_PER_VALUE * sum(tensor.size for tensor in program.tensors.values())
-        self._all_bytes = not self._reals and not any(source.tensor.is_wide for source in program.inputs)
+        self._dense = steps_apart(program)
+        self._is_one_stage = not (self._reals or self._dense or any(i.tensor.is_wide for i in program.inputs))
 
     def run(self, samples: Samples, frames: int | Array = 0) -> dict[str, Array]:
         """The model's outputs by name, as real values in its own layout, from raw samples."""
@@ -74,7 +75,7 @@ class Simulator:
         results = {
             name: np.empty((len(numbers), *x.shape), _dtype(x)) for name in wanted for x in [self.program.tensors[name]]
         }
-        share = self._share(len(numbers), self._stages[wanted][0][0] if self._all_bytes else None)
+        share = self._share(len(numbers), self._stages[wanted][0][0] if self._is_one_stage else None)
         shares = [slice(start, start + share) for start in range(0, len(numbers), share)]
         work = partial(self._run_share, self._stages[wanted], arrays, numbers, results)
         if min(self.threads, len(shares)) > 1:
@@ -90,11 +91,13 @@ class Simulator:
     def _plan(self, wanted: tuple[str, ...]) -> list[tuple[ByteSteps | RealStep, list[str]]]:
         """Runs of byte steps and single float64 ones, each with the tensors that nothing needs after it."""
         program, isa = self.program, self.instruction_set
-        if self._all_bytes:
+        if self._is_one_stage:
             return [(ByteSteps(program, wanted, isa), [])]
         runs = [
             list(run)
-            for _, run in itertools.groupby(program.steps, lambda s: s.name if s.name in self._reals else None)
+            for _, run in itertools.groupby(
+                program.steps, lambda s: s.name if s.name in self._reals else s.name in self._dense
+            )
         ]
         needed, stages = set(wanted), []
         for run in reversed(runs):
@@ -110,6 +113,8 @@ class Simulator:
     def _share(self, count: int, whole: ByteSteps | RealStep | None) -> int:
         """How many samples a thread takes at a time."""
         even = math.ceil(count / self.threads)
+        if self._dense and not self._reals:
+            return max(min(DENSE_BLOCK, even), 1)
         if not isinstance(whole, ByteSteps):
             return max(min(_REAL_VALUES // max(x.size for x in self.program.tensors.values()), even, 256), 1)
         block, share = whole.schedule.block, min(_SHARE_WORK // self._work, max(even, _LEAST_WORK // self._work))
@@ -126,7 +131,7 @@ class Simulator:
         values, records = {}, {}
         for source in self.program.inputs:
             encoded = source.encode(samples[source.port.name][part])
-            values[source.tensor.name] = encoded if self._all_bytes else source.port.store(encoded)
+            values[source.tensor.name] = encoded if self._is_one_stage else source.port.store(encoded)
         for stage, spent in stages:
             if isinstance(stage, ByteSteps):
                 values |= stage(values, frames[part])

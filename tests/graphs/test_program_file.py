@@ -8,11 +8,11 @@ from hypothesis import strategies as st
 
 import bittrue
 from bittrue.graphs import program_file
-from tests.programs import programs, random_program, random_samples
+from tests.programs import ALL_KINDS, programs, random_program, random_samples
 
 
 @settings(max_examples=40)
-@given(programs())
+@given(programs(ALL_KINDS))
 def test_round_trip(tmp_path_factory, program):
     program.save(path := tmp_path_factory.getbasetemp() / "round.bt")
     loaded, samples = bittrue.Program.load(path), random_samples(program, 2)

@@ -12,7 +12,7 @@ from bittrue.graphs.program_file import to_bytes
 from bittrue.sim.engine.reals import random_fractions
 from bittrue.sim.engine.vectors import available_instruction_sets
 from tests.networks import Net, networks, run_both
-from tests.programs import programs, random_samples
+from tests.programs import ALL_KINDS, programs, random_samples
 
 
 def dense(weights, x, bias=None, /, **options):
@@ -27,7 +27,7 @@ def dense(weights, x, bias=None, /, **options):
 @pytest.mark.parametrize("isa", available_instruction_sets())
 @settings(max_examples=200)
 @given(
-    st.sampled_from([8, 16, 32]).flatmap(lambda bits: programs(exotic=True, max_size=5, max_bits=bits)),
+    st.sampled_from([8, 16, 32]).flatmap(lambda bits: programs(ALL_KINDS, exotic=True, max_size=5, max_bits=bits)),
     st.integers(1, 5),
     st.integers(1, 3),
 )

@@ -3,6 +3,7 @@
 import os
 import subprocess
 import sys
+from fractions import Fraction
 
 import numpy as np
 import pytest
@@ -11,11 +12,13 @@ from hypothesis import strategies as st
 
 import bittrue
 from bittrue.graphs.formats import Fixed
-from bittrue.graphs.ops import Conv, Pool, Window
+from bittrue.graphs.ops import Conv, Move, Pool, Sum, Window
 from bittrue.graphs.program import Requantizer, Step
 from bittrue.sim.engine.machine import compile_machine
+from bittrue.sim.engine.schedule import steps_apart
 from bittrue.sim.engine.vectors import INSTRUCTION_SETS, available_instruction_sets
-from tests.programs import program_of, programs, random_program, random_samples, source
+from tests.networks import Net, run_both
+from tests.programs import ALL_KINDS, program_of, programs, random_program, random_samples, source
 
 
 @pytest.fixture(params=INSTRUCTION_SETS, scope="module")
@@ -37,7 +40,7 @@ def codes(program, x, isa):
 
 
 @settings(max_examples=250)
-@given(programs(max_channels=40), st.integers(1, 40), st.integers(1, 3))
+@given(programs(ALL_KINDS, max_channels=70), st.integers(1, 40), st.integers(1, 3))
 def test_equals_golden(isa, program, count, threads):
     samples, simulator = random_samples(program, count), bittrue.Simulator(program, threads, isa)
     np.testing.assert_equal(simulator.trace(samples), bittrue.Golden(program).trace(samples))
@@ -57,6 +60,35 @@ def test_wide_operands_never_pass_through_a_float(isa):
     x, w = [2**31 - 1, -(2**31), 3], [2**24 + 1, 2**24 + 1, 5]
     assert codes(dense([w], "s32"), [x], isa) == [[sum(a * b for a, b in zip(x, w, strict=True))]]
     assert codes(dense([[32767, -32768]], "s16"), [[32767, -32768]], isa) == [[32767**2 + 32768**2]]
+
+
+@pytest.mark.parametrize("shift", [12, 15, 16, 17, 18, 19])
+def test_ties_in_sums_too_large_for_float32(isa, shift):
+    x, half = source((1, 1, 1), "u8"), 1 << shift - 1
+    for bias in (201 * half - 128, 203 * half - 128, -201 * half - 128):
+        requantizer = Requantizer(-128, 127, np.full((1, 1, 1), shift))
+        step = Step("y", Sum(np.array([[1]])), (x.tensor,), requantizer, Fixed(8), bias=np.full((1, 1, 1), bias))
+        right = [[round(Fraction(bias + code, 2 * half))] for code in range(256)]
+        assert codes(program_of([x], step), np.arange(256)[:, None], isa) == right
+
+
+def test_a_concatenation_that_rescales_its_parts(isa):
+    a, b = source((3, 5, 21), "u8", "a"), source((3, 5, 7), "s12", "b")
+    index = np.concatenate([np.arange(315).reshape(3, 5, 21), 315 + np.arange(105).reshape(3, 5, 7)], axis=2)
+    requantizer = Requantizer(-128, 127, shift=np.repeat([1, 4], [21, 7])[None, None])
+    step = Step("y", Move.picking(index + 1, [315, 105]), (a.tensor, b.tensor), requantizer, Fixed(8))
+    samples = random_samples(program := program_of([a, b], step), 9)
+    right = np.rint(np.concatenate([samples["a"] / 2, samples["b"] / 16], axis=3)).clip(-128, 127)
+    np.testing.assert_array_equal(bittrue.Simulator(program, 1, isa).trace(samples)["y"], right)
+
+
+def test_large_dense_layers_beside_large_maps():
+    net = Net()
+    image = net.Reshape(net.Tanh(net.MatMul(net.input(600), net.random(600, 4096))), [-1, 1, 64, 64])
+    model = net.model(net.Conv(image, net.random(9, 1, 1, 1)))
+    program = bittrue.quantize(model, net.samples(4), weights="s8", method="ristretto")
+    assert steps_apart(program)
+    run_both(program, net.samples(70))
 
 
 def test_a_maximum_of_32_bit_codes(isa):

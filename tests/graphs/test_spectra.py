@@ -1,0 +1,90 @@
+"""Transform-domain layers as other people's exports spell them."""
+
+from collections import Counter
+
+import numpy as np
+import pytest
+
+import bittrue
+from bittrue.graphs import evaluate, transforms
+from bittrue.graphs.ops import Shrink, Transform
+from tests.networks import Net, assert_follows_onnxruntime, run_both, run_onnx, snr
+
+
+def layer(kind, height, width, branches=1, spelling="sign", spoil=0.0):
+    """With the frequencies in a random order and normalisation, and padded by Pad and Slice."""
+    net = Net(opset=17)
+    sizes = [n if kind == "dct" else 1 << (n - 1).bit_length() for n in (height, width)]
+    matrices = [
+        net.rng.permutation(transforms.matrix(kind, n, False) * net.rng.uniform(0.5, 2, (n, 1))) / 8 for n in sizes
+    ]
+    matrices[0][0, 0] += spoil
+
+    def both_axes(x, rows, columns):
+        x = net.Transpose(net.Div(net.MatMul(x, columns.T * 3), 3.0), perm=[0, 1, 3, 2])
+        return net.Transpose(net.MatMul(x, rows.T), perm=[0, 1, 3, 2])
+
+    x = net.Pad(net.input(3, height, width), [0, 0, 0, 0, 0, 0, sizes[0] - height, sizes[1] - width])
+    spectrum, parts = both_axes(x, *matrices), []
+    for _ in range(branches):
+        z = net.Conv(net.Mul(net.rng.uniform(-1, 2, sizes), spectrum), net.random(5, 3, 1, 1))
+        t = net.rng.uniform(-0.05, 0.05, sizes).clip(min=0)
+        if spelling == "sign":
+            shrunk = net.Mul(net.Sign(z), net.Relu(net.Sub(net.Abs(z), t)))
+        else:
+            shrunk = net.Sub(net.Relu(net.Sub(z, t)), net.Relu(net.Sub(net.Neg(z), t)))
+        parts.append(net.Unsqueeze(shrunk, [-1]))
+    total = net.ReduceSum(net.Concat(*parts, axis=-1), [-1], keepdims=0)
+    y = net.Slice(both_axes(total, *map(np.linalg.inv, matrices)), [0, 0], [height, width], [2, 3])
+    return net.model(net.Relu(y)), net.samples(32)
+
+
+def census(graph):
+    return Counter(node.op.kind if isinstance(node.op, Transform) else type(node.op).__name__ for node in graph.nodes)
+
+
+@pytest.mark.parametrize("kind", transforms.KINDS)
+@pytest.mark.parametrize(("height", "width", "branches", "spelling"), [(8, 16, 1, "sign"), (7, 14, 3, "relu")])
+def test_a_layer_comes_down_to_its_bones(kind, height, width, branches, spelling):
+    model, samples = layer(kind, height, width, branches, spelling)
+    graph = bittrue.load(model).graph()
+    assert census(graph) == {kind: 4, "Conv": branches, "Shrink": 1}
+    [(name, right)] = run_onnx(model, samples).items()
+    assert snr(evaluate.run(graph, samples)[name], right) > 100
+    assert_follows_onnxruntime(model, samples)
+    program = bittrue.quantize(model, samples)
+    assert snr(run_both(program, samples)[name], right) > 27
+    for step in program.steps:
+        if isinstance(step.op, Transform | Shrink):
+            assert (np.bitwise_count(step.requantizer.multiplier) == 1).all()
+
+
+def test_a_matrix_that_is_only_nearly_known_stays_a_plain_product():
+    model, samples = layer("hadamard", 8, 8, spoil=1e-3)
+    assert census(bittrue.load(model).graph())["hadamard"] <= 2
+    assert_follows_onnxruntime(model, samples, decibels=50)
+
+
+def test_each_frequency_gets_its_own_scale():
+    model, samples = layer("dct", 16, 16)
+    smooth = {"x": samples["x"].cumsum(axis=2).cumsum(axis=3) / 16}
+    program = bittrue.quantize(model, smooth)
+    spectrum = program.steps[1]
+    codes = np.abs(bittrue.Simulator(program).trace(smooth)[spectrum.name])
+    assert spectrum.format.bits == 8
+    assert spectrum.requantizer.multiplier.max() >= 64 * spectrum.requantizer.multiplier.min()
+    assert codes.max(axis=(0, 3)).min() >= 16
+
+
+def test_the_cosines_width_can_be_set():
+    model, samples = layer("dct", 8, 8)
+    first = bittrue.quantize(model, samples).steps[0]
+    narrow = bittrue.quantize(model, samples, layers={first.name: {"weight_bits": 4}}).steps[0]
+    assert [np.abs(step.op.matrix).max().item().bit_length() for step in (first, narrow)] == [9, 3]
+
+
+@pytest.mark.parametrize("name", ["ht1", "ht3"])
+def test_the_authors_networks(corpus, name):
+    counted = census(bittrue.load(corpus / f"models/cifar10_resnet20_{name}.onnx").graph())
+    assert (counted["hadamard"], counted["Shrink"]) == (36, 9)
+    assert counted.keys() == {"hadamard", "Shrink", "Conv", "Sum", "Pool"}
