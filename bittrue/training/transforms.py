@@ -96,12 +96,17 @@ class TransformLayer(nn.Module):
                 f"This layer was built for maps of {self.size}, and was given {tuple(input.shape[-2:])}. "
                 "Its parameters are per frequency: resize the input, or build the layer for this size."
             )
-        spectrum = self.forward_down @ (input @ self.forward_across)
+        spectrum = self._product(self.forward_down, input, self.forward_across)
         first, *others = (branch(spectrum) for branch in self.branches)
-        y: Tensor = self.inverse_down @ sum(others, first) @ self.inverse_across
+        y = self._product(self.inverse_down, sum(others, first), self.inverse_across)
         if self.bias is not None:
             y = y + self.bias
         return y + input if self.residual else y
+
+    def _product(self, down: Tensor, x: Tensor, across: Tensor) -> Tensor:
+        """A side of one needs no transform, and a product with [[1]] would still cost a stage."""
+        x = x @ across if self.size[1] > 1 else x
+        return down @ x if self.size[0] > 1 else x
 
     def extra_repr(self) -> str:
         return f"{self.in_channels}, {self.out_channels}, {self.size}, {self.transform!r}, residual={self.residual}"
