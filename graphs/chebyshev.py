@@ -1,5 +1,6 @@
 """Chebyshev polynomials in fixed point, several at a time, and functions as piecewise series of them."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -67,9 +68,10 @@ class Iteration:
         return np.stack(t[: self.degree + 1])
 
 
-def choose_lanes(degree: int, multipliers: int) -> int:
+def choose_lanes(degree: int, multipliers: int | None = None, among: Sequence[int] | None = None) -> int:
     """Add lanes while a round's 2m - 1 products have a multiplier each, and the rounds saved outlast the new U."""
-    affordable = range(1, min((multipliers + 1) // 2, MAX_LANES) + 1)
+    counts = sorted(among or range(1, MAX_LANES + 1))
+    affordable = [lanes for lanes in counts if multipliers is None or 2 * lanes - 1 <= multipliers] or counts[:1]
     return min(affordable, key=lambda lanes: Iteration(degree, lanes, 1).steps)
 
 
@@ -122,9 +124,8 @@ class Series:
         place = (np.asarray(x, np.int64) - self.first).clip(0, self.codes - 1)
         segment, length = place >> self.segment_bits, 1 << self.segment_bits
         within = place & length - 1
-        if length < place.size:  # all segments have the same T
-            polynomials = self.iteration(self.position(np.arange(length))).take(within, axis=1)
-        else:
-            polynomials = self.iteration(self.position(within))
-        sums = sum(column[segment] * t for column, t in zip(self.coefficients.T, polynomials, strict=True))
+        # All segments have the same T, which for many codes is quicker to list once.
+        listed, picks = (np.arange(length), within) if length < place.size else (within, ...)
+        polynomials = self.iteration(self.position(listed))
+        sums = sum(column[segment] * t[picks] for column, t in zip(self.coefficients.T, polynomials, strict=True))
         return np.asarray(round_off(sums, self.shift)).clip(self.low, self.high)

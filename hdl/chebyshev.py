@@ -34,7 +34,7 @@ class FunctionUnit(FlowCircuit):
     """Takes codes of `shape` and gives the series' values on `y[0]`: one a cycle, unless `multipliers` limits it."""
 
     def __init__(self, series: Series, shape: Shape, multipliers: int | None = None, name: str = "function") -> None:
-        super().__init__(Schedule.quickest(series_flow(series, shape), multipliers), name)
+        super().__init__(Schedule.densest(series_flow(series, shape), multipliers), name)
 
 
 def iteration_flow(iteration: Iteration) -> Flow:

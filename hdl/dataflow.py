@@ -107,6 +107,12 @@ class Schedule:
         schedules = (cls(flow, multipliers, interval) for interval in itertools.count(-(-count // multipliers)))
         return next(schedule for schedule in schedules if schedule.latency <= alone)
 
+    @classmethod
+    def densest(cls, flow: Flow, multipliers: int | None = None) -> "Schedule":
+        """The shortest interval on at most so many multipliers, and the fewest multipliers that keep it."""
+        interval = min(cycles for cycles, needed in flow.foldings.items() if needed <= (multipliers or needed))
+        return cls(flow, flow.foldings[interval], interval)
+
     def ready(self, node: Node) -> int:
         return self.starts[node] + node.cycles
 
