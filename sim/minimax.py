@@ -17,14 +17,16 @@ def minimax(x: Array, y: Array, degree: int, limit: float = np.inf) -> tuple[Arr
     A row is given up, with an infinite error, as soon as it is certain to err by more than `limit`.
     """
     if len(x) <= degree + 1:
-        return _interpolate(np.broadcast_to(x, y.shape), y, degree), np.zeros(len(y))
+        order = _scattered(len(x))
+        return _interpolate(np.broadcast_to(x[order], y.shape), y[:, order], degree), np.zeros(len(y))
     count = degree + 2
-    signs = (-1.0) ** np.arange(count)
+    order = _scattered(count)
+    signs = 1.0 - 2 * (order % 2)
     reference = np.tile(np.arange(count) * (len(x) - 1) // (count - 1), (len(y), 1))
     series, errors, rows = np.zeros((len(y), degree + 1)), np.full(len(y), np.inf), np.arange(len(y))
     for _ in range(20 * count):
         # The polynomial whose error at the reference points is `level`, with alternating signs.
-        points, values = x[reference], np.take_along_axis(y[rows], reference, axis=1)
+        points, values = x[reference[:, order]], np.take_along_axis(y[rows], reference[:, order], axis=1)
         level = _divided(points, values)[:, -1] / _divided(points, np.broadcast_to(signs, points.shape))[:, -1]
         hopeful = abs(level) <= limit
         rows, reference, points, values, level = (a[hopeful] for a in (rows, reference, points, values, level))
@@ -51,6 +53,11 @@ def _exchange(reference: Array, worst: Array, like_first: Array) -> Array:
     # Of its two neighbours, the one with its own sign goes. If that would lie past an end, the far end goes.
     leaving = np.where((place % 2 == 0) == like_first, place, place - 1) % count
     return np.sort(np.where(np.arange(count) == leaving[:, None], worst[:, None], reference), axis=1)
+
+
+def _scattered(count: int) -> Array:
+    """Places in the order of their reversed bits. With points in rising order, Newton's form is unstable."""
+    return np.array(sorted(range(count), key=lambda place: f"{place:08b}"[::-1]))
 
 
 def _divided(x: Array, y: Array) -> Array:
