@@ -228,8 +228,13 @@ class _Job:
         errors = target.errors(series)
         schedule = Schedule.densest(series_flow(series, Shape(self.input.bits, self.input.signed)), multipliers)
         return Unit(
-            *(self.result.bits, iteration.degree, iteration.lanes, series.guard_bits),
-            *(float(abs(errors).max()), _rms(errors), *_speed(schedule)),
+            self.result.bits,
+            iteration.degree,
+            iteration.lanes,
+            series.guard_bits,
+            float(abs(errors).max()),
+            _rms(errors),
+            *_speed(schedule),
             segments=len(series.coefficients),
             memory_bits=memory_bits(series),
             table_bits=table_bits(target.codes, target.low, target.high),

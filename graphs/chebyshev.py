@@ -118,7 +118,7 @@ class Series:
 
     def position(self, within: NDArray[Any]) -> NDArray[np.int64]:
         """t, for places within a segment."""
-        return 2 * within + 1 - (1 << self.segment_bits) << self.guard_bits
+        return np.asarray(2 * within + 1 - (1 << self.segment_bits) << self.guard_bits)
 
     def __call__(self, x: NDArray[Any]) -> NDArray[np.int64]:
         place = (np.asarray(x, np.int64) - self.first).clip(0, self.codes - 1)

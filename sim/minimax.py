@@ -29,7 +29,8 @@ def minimax(x: Array, y: Array, degree: int, limit: float = np.inf) -> tuple[Arr
         points, values = x[reference[:, order]], np.take_along_axis(y[rows], reference[:, order], axis=1)
         level = _divided(points, values)[:, -1] / _divided(points, np.broadcast_to(signs, points.shape))[:, -1]
         hopeful = abs(level) <= limit
-        rows, reference, points, values, level = (a[hopeful] for a in (rows, reference, points, values, level))
+        rows, reference, level = rows[hopeful], reference[hopeful], level[hopeful]
+        points, values = points[hopeful], values[hopeful]
         fit = _interpolate(points[:, :-1], (values - level[:, None] * signs)[:, :-1], degree)
         misses = y[rows] - np.polynomial.chebyshev.chebval(x, fit.T)
         worst = abs(misses).argmax(axis=1)

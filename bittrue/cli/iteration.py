@@ -60,7 +60,9 @@ def chebyshev(
     lanes: Annotated[str | None, _help("Default: 1,2,3,8 and the best, or for a function 1.", "M,M")] = None,
     bits: Annotated[str | None, _help("The width of the numbers. Default: 18, or for a function 16.", "N,N")] = None,
     multipliers: Annotated[int | None, _help("The budget. Default: enough for a value a cycle.", "N")] = None,
-    input: Annotated[str | None, _help("A function's input, such as s16.12. Default: 4 integer bits.", "FORMAT")] = None,
+    input: Annotated[
+        str | None, _help("A function's input, such as s16.12. Default: 4 integer bits.", "FORMAT")
+    ] = None,
     result: Annotated[str | None, _help("Its result, such as s16.15. Default: as it needs.", "FORMAT")] = None,
     output: Annotated[Path | None, _help("Write the chosen circuit, with its test.", "DIR", "--output", "-o")] = None,
     name: Annotated[str, typer.Option("--name", help="Starts its modules' names.", metavar="NAME")] = "chebyshev",

@@ -60,7 +60,7 @@ def test_the_16_bit_tanh_on_all_its_codes(tmp_path):
     assert (written.input, written.result, written.degree) == ("s16.12", "s16.15", 2)
     assert worst_error(tmp_path, torch.tanh) < 1
     run = bittrue.cosimulate(tmp_path, every_input(tmp_path)[1], mode="fast", simulator="icarus")
-    assert (run.mismatches, run.values, run.cycles_per_frame) == (0, 65536, FRAME)
+    assert (run.mismatches, run.frames * FRAME, run.cycles_per_frame) == (0, 65536, FRAME)
 
 
 @pytest.mark.parametrize(("lanes", "multipliers"), [(1, None), (2, 5), (3, None), (8, 2)])
@@ -167,6 +167,9 @@ def test_new_coefficients_run_on_the_same_verilog(tmp_path, load_weights):
     assert not bittrue.update_weights(unit([[-128, -32, -8], [127, 31, 7]]), tmp_path).missed
     assert (tmp_path / "rtl/network_top.v").read_bytes() == verilog
     assert bittrue.cosimulate(tmp_path, simulator="icarus").failure is None
-    for other, problem in (unit([[90, 30, -9], [-60, 25, 5]]), "coefficients need s5"), (unit(first=-29), "another series"):
+    for other, problem in (
+        (unit([[90, 30, -9], [-60, 25, 5]]), "coefficients need s5"),
+        (unit(first=-29), "another series"),
+    ):
         [missed] = bittrue.update_weights(other, tmp_path).missed
         assert "Layer 'f'" in missed and problem in missed

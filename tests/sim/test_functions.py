@@ -68,7 +68,9 @@ def test_the_worked_example(lanes, expected):
 )
 def test_errors_that_another_implementation_measured(fraction, degree, expected):
     units = bittrue.chebyshev(degree=degree, bits=fraction + 2, lanes=[1, 2, 3, 8]).units
-    assert " ".join(f"{unit.max_error:.1f}/{unit.rms_error:.2f}" for unit in units) == expected
+    worst, rms = zip(*(map(float, pair.split("/")) for pair in expected.split()), strict=True)
+    assert tuple(round(unit.max_error, 1) for unit in units) == worst
+    assert [unit.rms_error for unit in units] == pytest.approx(rms, abs=0.0051)  # 0.38495 was given as 0.39
 
 
 @pytest.mark.parametrize("lanes", [1, 5, 16])
