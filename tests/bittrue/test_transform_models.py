@@ -1,8 +1,10 @@
 """Models with transform layers, from PyTorch through each exporter to every job that a user would give them."""
 
+import doctest
 import io
 import warnings
 from collections import Counter
+from pathlib import Path
 
 import numpy as np
 import onnx
@@ -149,3 +151,9 @@ def test_export(classifier, to, tmp_path):
     bittrue.export(program, to, path)
     theirs = run_onnx(onnx.load(path), {"x": x[:4]}) if to == "qdq" else run_qonnx(str(path), x[:4])
     assert_same(program, theirs, x[:4])
+
+
+def test_the_examples_in_the_manual():
+    results = doctest.testfile(str(Path(__file__).parents[2] / "docs/transforms.md"), module_relative=False)
+    assert results.attempted
+    assert not results.failed
