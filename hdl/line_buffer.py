@@ -99,8 +99,13 @@ class LineBuffer(wiring.Component):
         ]
         present, complete = Signal(), named(m, frames > 0, "complete")
         next_present = ~reader.last[COLUMN] & (complete | (level >= g.extent + stride))
-        m.d.sync += present.eq(Mux(self.reading & reader.ending(GROUP), next_present, complete | (level >= g.extent)))
+        coming = Mux(self.reading & reader.ending(GROUP), next_present, complete | (level >= g.extent))
         burst_ends, tail = reader.ending(TAP_ROW), sweep.grouping[1] - (sweep.folds - 1) * sweep.sums
+        if sweep.rest:
+            resting = Signal(range(sweep.rest + 1))
+            m.d.sync += resting.eq(Mux(self.reading & burst_ends, sweep.rest - 1, resting - resting.any()))
+            coming &= ~(self.reading & burst_ends) & ~resting.any()
+        m.d.sync += present.eq(coming)
         m.d.comb += self.reading.eq(present & self.supplied & (self.room | ~burst_ends))
         m.d.comb += self.begun.eq(Mux(self.reading & burst_ends, Mux(reader.last[FOLD], tail, sweep.sums), 0))
 

@@ -293,7 +293,7 @@ def _windowed_foldings(step: Step, options: Options, scaling: int) -> list[Foldi
         sweeps = [sweep for sweep in sweeps if group % sweep.terms == 0]
     bits = stored_format(step).bits if options.is_outside(step) else 0
     if bits:  # idle lanes would waste the memory's bandwidth
-        sweeps = [sweep for sweep in sweeps if sweep.window_cycles * sweep.lanes <= 1.01 * step.macs]
+        sweeps = [s for s in sweeps if s.window_cycles * s.lanes <= 1.01 * step.macs and not s.rest]
     # Among equally many lanes, reads that stay in step with the pixels need no rotator, and fewer banks less RAM.
     for sweep in sorted(sweeps, key=lambda s: (s.lanes, s.geometry.channels % s.banks > 0, s.banks)):
         if not foldings or sweep.cycles < foldings[-1].cycles:

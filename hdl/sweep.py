@@ -4,6 +4,7 @@ import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 
@@ -75,7 +76,8 @@ class Geometry:
         return needs
 
     def sweeps(self, paired: bool = False) -> Iterator["Sweep"]:
-        """Every folding worth considering. Sums leave one a cycle, so a burst has no more sums than steps.
+        """Every folding worth considering. Sums leave one a cycle, so a burst of more sums than steps must `rest`,
+        which pays only where whole groups do not fill the steps.
 
         If `paired`, several sums come in an even number.
         """
@@ -91,7 +93,7 @@ class Geometry:
             yield from (Sweep(self, sums, terms) for sums in counts if sums <= -(-self.terms // terms))
         if not (paired and self.outputs % 2):
             abreast = (groups * self.outputs for groups in least_lanes(self.groups)[1:])
-            yield from (Sweep(self, sums, self.run) for sums in abreast if sums <= math.prod(self.runs))
+            yield from (Sweep(self, sums, self.run) for sums in abreast if sums < 2 * math.prod(self.runs))
 
 
 def least_lanes(total: int) -> list[int]:
@@ -132,8 +134,13 @@ class Sweep:
 
     @property
     def steps(self) -> int:
-        """Cycles for one burst of sums."""
+        """Reads for one burst of sums."""
         return -(-self.geometry.terms // self.terms)
+
+    @property
+    def rest(self) -> int:
+        """Idle cycles after a burst, while its sums leave."""
+        return max(self.sums - self.steps, 0)
 
     @property
     def grouping(self) -> tuple[int, int]:
@@ -148,7 +155,13 @@ class Sweep:
 
     @property
     def window_cycles(self) -> int:
+        """Those that read."""
         return self.grouping[0] * self.folds * self.steps
+
+    def start(self, window: Any) -> Any:
+        """The earliest cycle for a window's number, or an array of them. A row ends with at least one idle cycle."""
+        cycles = self.grouping[0] * self.folds * (self.steps + self.rest)
+        return window * cycles + (0 if self.rest else window // self.geometry.positions[1])
 
     def arrange(self, weights: Array) -> Array:
         """Whole groups' weights as (cycles, lanes), with the terms of the first sum first. Idle lanes get zeros."""
@@ -159,6 +172,5 @@ class Sweep:
 
     @property
     def cycles(self) -> int:
-        """For one frame. Each row of windows ends with one idle cycle."""
-        rows, columns = self.geometry.positions
-        return rows * (columns * self.window_cycles + 1)
+        """For one frame."""
+        return int(self.start(math.prod(self.geometry.positions)))

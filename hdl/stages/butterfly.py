@@ -5,13 +5,13 @@ from functools import cached_property
 from typing import Any
 
 import numpy as np
-from amaranth import Module, Mux, Shape, Value
+from amaranth import Module, Mux, Shape, Value, signed
 from amaranth.lib import stream, wiring
 from amaranth.lib.wiring import In, Out
 
 from bittrue.graphs.ops import Array, Transform
 from bittrue.graphs.program import Step
-from bittrue.hdl.arithmetic import Pipeline, holding, named
+from bittrue.hdl.arithmetic import Pipeline, code_shape, named
 from bittrue.hdl.loops import Loops
 from bittrue.hdl.memories import Fifo
 from bittrue.hdl.stages.base import Stage, earliest_starts
@@ -65,12 +65,9 @@ class ButterflyStage(Stage):
     def _levels(self) -> list[tuple[int, Shape]]:
         """Each one's distance in the stream, and what holds its results."""
         assert isinstance(self.step.op, Transform)
-        [x], size, levels = self.inputs, self.step.op.size, []
-        low, high = x.low, x.high
-        for level in range(1, size.bit_length()):
-            low, high = min(2 * low, low - high), max(2 * high, high - low)
-            levels.append(((size >> level) * slab_size(self.step), holding(low, high)))
-        return levels
+        given, size = code_shape(self.inputs[0]), self.step.op.size
+        bits = given.width + (not given.signed)
+        return [((size >> n) * slab_size(self.step), signed(bits + n)) for n in range(1, size.bit_length())]
 
     @property
     def sum_latency(self) -> int:

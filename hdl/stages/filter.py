@@ -21,11 +21,6 @@ class FilterStage(WindowedStage):
     """Every group has the same weights, so a counter through one burst, or one group's bursts, selects them."""
 
     @cached_property
-    def _turns(self) -> int:
-        s = self.sweep
-        return s.steps * (1 if s.abreast > 1 else s.folds)
-
-    @cached_property
     def _lanes(self) -> ShiftAdd:
         assert isinstance(self.step.op, Conv)
         first = self.step.op.weights[: self.sweep.abreast * self.sweep.geometry.outputs]
@@ -51,7 +46,8 @@ class FilterStage(WindowedStage):
         return Stage.images(self, step)
 
     def _fetch_weights(self, m: Module, pipe: Pipeline) -> Value:
-        turn = Loops(m, [self._turns], pipe.valid, "tap").track([1], "tap")
+        s = self.sweep
+        turn = Loops(m, [s.steps * (1 if s.abreast > 1 else s.folds)], pipe.valid, "tap").track([1], "tap")
         pipe.step(**{name: _choose(values, turn) for name, values in self._lanes.fields.items()})
         return Const(0)
 

@@ -9,7 +9,6 @@ from amaranth import Cat, Const, Module, Mux, Shape, Signal, Value
 
 from bittrue.graphs.ops import Array, Shrink
 from bittrue.graphs.program import Step
-from bittrue.graphs.whole import unbounded
 from bittrue.hdl.arithmetic import Factor, Pipeline, accumulate, add_trees, holding, tree_depth
 from bittrue.hdl.constants import Constants
 from bittrue.hdl.loops import Loops
@@ -36,19 +35,21 @@ class ShrinkStage(Stage):
     def _fields(self, step: Step) -> dict[str, Array]:
         assert isinstance(step.op, Shrink)
         fields: dict[str, Array] = {}
-        for k, (x, gains, thresholds) in enumerate(zip(self.inputs, step.op.gains, step.op.thresholds, strict=True)):
-            own = self._factor.fields_for(gains) | {"threshold": np.minimum(unbounded(thresholds), max(-x.low, x.high))}
+        for k, (gains, thresholds) in enumerate(zip(step.op.gains, step.op.thresholds, strict=True)):
+            own = self._factor.fields_for(gains) | {"threshold": thresholds}
             fields |= {f"{name}{k}": array[..., None] for name, array in own.items()}
         return fields
 
     @cached_property
     def _constants(self) -> Constants:
+        fields = self._fields(self.step)
         room: dict[str, Shape] = {}
         if isinstance(self.step, AnyWeights):
             gains = self._factor.fields["gain"]
             for k, x in enumerate(self.inputs):
-                room |= {f"gain{k}": holding(gains, gains), f"threshold{k}": holding(0, max(-x.low, x.high))}
-        return Constants(self.step.shape, self._fields(self.step), pixel_room=room)
+                largest = max(-x.low, x.high, int(fields[f"threshold{k}"].max()))
+                room |= {f"gain{k}": holding(gains, gains), f"threshold{k}": holding(0, largest)}
+        return Constants(self.step.shape, fields, pixel_room=room)
 
     @property
     def sum_latency(self) -> int:

@@ -76,7 +76,7 @@ class WindowedStage(Stage):
         super().__init__(name, step, period)
         self.sweep, self.buffering, self.packed = sweep, Buffering(sweep, period), packed
         self.feed = feed
-        self.burst, self.spacing = sweep.sums, sweep.steps
+        self.burst, self.spacing = sweep.sums, sweep.steps + sweep.rest
         self.inexact = None if step.is_exact else InexactSum(step)
         self.is_conv, self.takes_max = isinstance(step.op, Conv), isinstance(step.op, Pool) and step.op.kind == "max"
         bursts = sweep.grouping[0] * sweep.folds
@@ -150,10 +150,9 @@ class WindowedStage(Stage):
 
     def departures(self, arrivals: Sequence[Array]) -> Array:
         s, g = self.sweep, self.sweep.geometry
-        windows = np.arange(g.corners.size)
-        starts = earliest_starts(arrivals[0][g.needs] + 2, windows * s.window_cycles + windows // g.positions[1])
+        starts = earliest_starts(arrivals[0][g.needs] + 2, s.start(np.arange(g.corners.size)))
         group, output = np.divmod(np.arange(self.step.shape[2]), s.grouping[1])
-        reads = (group * s.folds + output // s.sums + 1) * s.steps
+        reads = (group * s.folds + output // s.sums + 1) * self.spacing - s.rest
         if feed := self.feed:  # beyond what was fetched ahead, a beat a cycle
             reads = np.maximum(reads, (reads - 2) * feed.width // feed.memory_bits - feed.depth - 2)
         within = reads - 1 + output % s.sums
