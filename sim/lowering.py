@@ -255,7 +255,8 @@ class _Lowering:
             case Product():
                 return _Sums(op, scales.prod() * node.gain, node.offset)
             case Transform("dct"):
-                one = 2.0 ** (self.choices.cosine_bits(node) - 1)
+                bits = self.chosen[node.name]["weight_bits"] = self.choices.cosine_bits(node)
+                one = 2.0 ** (bits - 1)
                 cosines = whole(np.rint(op.matrix * one).clip(1 - one, one - 1))
                 return _Sums(replace(op, matrix=cosines), scales * node.gain / one, node.offset)
             case Shrink():

@@ -24,6 +24,7 @@ Variable = tuple[str, str]
 
 _WIDTHS = (16, 12, 8, 7, 6, 5, 4, 3, 2, 1)
 _ABLATION_VALUES, _ABLATION_MACS = 2**25, 2**32
+_ABLATION_RUNS = 2**11 + 2**8  # samples times layers: each layer's trial runs the rest of the network
 _OPERATIONS_SHARE = 0.02  # when weight bits are what counts, activations still give up bits that cost next to nothing
 # From half of a 95% interval to a one-sided 95% bound on the drop of as many other samples, which have their own error.
 _MARGIN = 1.645 / 1.96 * math.sqrt(2)
@@ -53,14 +54,14 @@ def search_layers(trials: Trials, plan: Plan, max_drop: float, minimize: str) ->
         (name, key): {w: noises[w].get(key, {}).get(name, 0.0) for w in choices}
         for (name, key), choices in widths.items()
     }
-    line = [_with_widths(base, chosen) for chosen in _cheaper_and_cheaper(graph, plan, table, minimize)]
-    best, good, bad = _judge(trials, line[0], max_drop), 0, len(line)
+    line = list(_cheaper_and_cheaper(graph, plan, table, minimize))
+    best, good, bad = _judge(trials, _with_widths(base, line[0]), max_drop), 0, len(line)
     while best.within_budget and bad - good > 1:
         # Two at a time, which a cluster can run side by side.
         places = sorted({good + max((bad - good) * third // 3, 1) for third in (1, 2)})
-        results = trials.run(score, [line[place] for place in places], "Searching")
-        for place, result in zip(places, results, strict=True):
-            found = _found(line[place], result, max_drop)
+        plans = [_with_widths(base, line[place]) for place in places]
+        for place, each, result in zip(places, plans, trials.run(score, plans, "Searching"), strict=True):
+            found = _found(each, result, max_drop)
             if place < bad:
                 best, good, bad = (found, place, bad) if found.within_budget else (best, good, place)
     return best
@@ -99,8 +100,9 @@ def search_groups(trials: Trials, plan: Plan, max_drop: float) -> Found:
 def sensitivities(bench: Bench, plan: Plan) -> Result:
     """The Task that gives the output noise due to each layer's weights alone, and to each operand's format alone."""
     program, graph = bench.quantizer.program(plan), bench.quantizer.calibration(plan).graph
+    values, layers = sum(map(math.prod, graph.shapes.values())), sum(isinstance(n.op, Conv) for n in graph.nodes)
     count = min(
-        _ABLATION_VALUES // sum(map(math.prod, graph.shapes.values())), _ABLATION_MACS // max(program.macs, 1), 256
+        _ABLATION_VALUES // values, _ABLATION_MACS // max(program.macs, 1), _ABLATION_RUNS // max(layers, 1), 256
     )
     ablation = Ablation(graph, {name: x[: max(count, 4)] for name, x in bench.calibration.items()})
     steps = {step.name: step for step in program.steps}

@@ -87,6 +87,21 @@ def clip(
     return g.scaled(activation(x, "input"), low=float(np.minimum(scalar(low, "min", min), top)), high=top)
 
 
+@operator("Max", "Min")
+def extreme(g: Builder, *terms: Value) -> Activation:
+    """With broadcasting. Against one number it is a Clip, and otherwise a difference, a Relu and a sum."""
+    x, *others = sorted(terms, key=lambda term: isinstance(term, Constant))
+    x, limit = activation(x, "data_0"), "low" if g.node.op_type == "Max" else "high"
+    for other in others:
+        if isinstance(other, Activation):
+            x = g.sum([g.scaled(g.sum([x, other], [1.0, -1.0]), **{limit: 0.0}), other], [1.0, 1.0])
+        elif (values := constant(other, "data_1").astype(np.float64)).min() == values.max():
+            x = g.scaled(x, offset=np.zeros(values.shape), **{limit: values.max()})
+        else:
+            x = g.scaled(g.scaled(x, offset=-values, **{limit: 0.0}), offset=values)
+    return x
+
+
 @operator("HardSigmoid")
 def hard_sigmoid(g: Builder, x: Activation, *, alpha: float = 0.2, beta: float = 0.5) -> Activation:
     """A scale and a Clip."""
@@ -195,6 +210,7 @@ def _gelu_tanh(x: Array) -> Array:
 _FUNCTIONS: dict[str, Callable[[Array], Array]] = {
     "Abs": np.abs,
     "Erf": _erf,
+    "Exp": np.exp,
     "HardSwish": _hard_swish,
     "Sigmoid": _sigmoid,
     "Sign": np.sign,

@@ -14,7 +14,7 @@ import numba
 import numpy as np
 
 from bittrue.graphs.ops import Array
-from bittrue.graphs.progress import progress
+from bittrue.graphs.progress import notify, progress
 from bittrue.sim.engine import requantizers, sweeps, tiles
 from bittrue.sim.engine.tiles import SIGN_BIT
 from bittrue.sim.engine.vectors import INSTRUCTION_SETS, at
@@ -240,5 +240,11 @@ def compile_cached(function: Callable[..., int], isa: str, *arguments: Any) -> C
     """Compile now, or load from disk."""
     function.__qualname__ = f"{function.__name__}_{isa}"
     with progress("Preparing the kernels"):
-        compiled: Callable[..., int] = numba.njit(numba.int64(*arguments), nogil=True, cache=True)(function)
+        try:
+            compiled: Callable[..., int] = numba.njit(numba.int64(*arguments), nogil=True, cache=True)(function)
+        except (RuntimeError, OSError):
+            notify(
+                "The kernels cannot be kept on disk, so each run compiles them. Set NUMBA_CACHE_DIR to a free folder."
+            )
+            compiled = numba.njit(numba.int64(*arguments), nogil=True)(function)
     return compiled

@@ -39,7 +39,7 @@ def test_python_examples(name, demo_folder):
     assert not results.failed
 
 
-@pytest.mark.parametrize("name", ["README.md", "docs/quantising.md", "docs/export.md"])
+@pytest.mark.parametrize("name", ["README.md", "docs/tutorial.md", "docs/quantising.md", "docs/export.md"])
 def test_command_examples(name, demo_folder):
     lines = [line for block in blocks(ROOT / name, "sh") for line in block.splitlines() if line.startswith("bittrue ")]
     assert lines

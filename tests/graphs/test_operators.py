@@ -23,6 +23,14 @@ def exactly(net, output, x):
     return run_both(bittrue.quantize(net.model(output), samples, bits=16), samples)[output][0]
 
 
+@pytest.mark.parametrize("operator", ["Max", "Min"])
+def test_extremes_of_tensors_and_constants(operator):
+    net = Net()
+    x, y = net.input(3, 4, 5), net.input(3, 1, 5, name="y")
+    extreme = getattr(net, operator)
+    follows(net, extreme(0.25, x), extreme(x, net.random(4, 5, scale=1)), extreme(x, y, -0.5))
+
+
 WINDOWS = [
     {"pads": [0, 2, 1, 0]},
     {"auto_pad": "SAME_UPPER", "strides": [2, 3]},

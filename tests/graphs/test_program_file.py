@@ -1,4 +1,5 @@
 import json
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -43,3 +44,13 @@ def test_only_a_program_is_replaced(tmp_path):
     with pytest.raises(bittrue.InputError, match="did not write"):
         random_program(0).save(path)
     assert [file.read_text() for file in tmp_path.iterdir()] == ["mine"]
+
+
+def test_files_of_format_version_1_open_whole():
+    """These were written by the first release, and must never be written again."""
+    stem = Path(__file__).parents[1] / "fixtures/version1"
+    program, recorded = bittrue.load(stem.with_suffix(".bt")), np.load(stem.with_suffix(".npz"))
+    plan = bittrue.Plan.load(stem.with_suffix(".toml"))
+    assert plan == bittrue.Plan.parse(program.plan)
+    for each in (program, bittrue.quantize(stem.with_suffix(".onnx"), recorded["x"], plan=plan)):
+        np.testing.assert_array_equal(bittrue.Simulator(each).trace(recorded["x"][:4])["dense"], recorded["dense"])

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import bittrue
-from bittrue.graphs import evaluate, transforms
+from bittrue.graphs import evaluate, program_file, transforms
 from bittrue.graphs.ops import Shrink, Transform
 from tests.networks import Net, assert_follows_onnxruntime, run_both, run_onnx, snr
 
@@ -81,6 +81,13 @@ def test_the_cosines_width_can_be_set():
     first = bittrue.quantize(model, samples).steps[0]
     narrow = bittrue.quantize(model, samples, layers={first.name: {"weight_bits": 4}}).steps[0]
     assert [np.abs(step.op.matrix).max().item().bit_length() for step in (first, narrow)] == [9, 3]
+
+
+def test_the_plan_keeps_the_cosines_width():
+    model, samples = layer("dct", 8, 8)
+    program = bittrue.quantize(model, samples, bits=12)
+    again = bittrue.quantize(model, samples, plan=bittrue.Plan.parse(program.plan))
+    assert program_file.to_bytes(again) == program_file.to_bytes(program)
 
 
 @pytest.mark.parametrize("name", ["ht1", "ht3"])
