@@ -4,7 +4,7 @@ Usage, from the repository's root:
     python -m benchmarks.hardware_resources fit TARGET...
         the weights for hdl/estimate.py, from random Programs
     python -m benchmarks.hardware_resources check CORPUS TARGET NAME...
-        the errors on networks that had no part in that
+        the errors on networks that had no part in that: those of benchmarks/hardware.py, or of OTHERS here
 """
 
 import sys
@@ -15,8 +15,10 @@ import numpy as np
 
 import bittrue
 from benchmarks.hardware import NETWORKS, quantized
+from benchmarks.hardware_external import dense_layers
 from bittrue.graphs.ops import Window
-from bittrue.hdl.estimate import count_parts, estimate
+from bittrue.hdl.devices import DEVICES
+from bittrue.hdl.estimate import count_parts
 from bittrue.hdl.planner import plan
 from tests.hdl.circuits import conv
 from tests.programs import program_of, random_program, source
@@ -26,15 +28,23 @@ KINDS = ("conv", "conv", "conv", "dense", "max", "sum", "move")
 LAYERS = ((3, 1, 5, 13), (8, 2, 3, 15), (16, 32, 3, 16), (5, 6, 3, 27), (12, 24, 3, 22))
 """Convolutions with more lanes than those: input and output channels, kernel size and budget."""
 FITTED = {
-    "lut": ("control", "requantizer", "shifts", "adders", "banks", "sums", "rotator", "padding", "selects", "rom"),
-    "ff": ("control", "requantizer", "adders", "banks", "sums", "operands"),
+    "lut": ("control", "requantizer", "shifts", "adders", "banks", "sums", "padding", "selects", "rom"),
+    "ff": ("control", "requantizer", "adders", "banks", "sums"),
 }
 
 
-def synthesized(program: bittrue.Program, budget: int, target: str) -> object:
+OTHERS = {
+    "external": lambda: (dense_layers(200), {"multipliers": 24, "memory_bits": 256, "on_chip_bits": 0}),
+    "series": lambda: (random_program(1, ("filter", "series", "transform", "shrink"), 8, 8, 8, 8), {}),
+}
+
+
+def synthesized(program: bittrue.Program, target: str, **options: int) -> tuple[object, object]:
+    """The estimate, and what Yosys makes."""
+    device = next(device.name for device in DEVICES.values() if device.family == target)
     with tempfile.TemporaryDirectory() as folder:
-        bittrue.write_verilog(program, folder, multipliers=budget)
-        return bittrue.synthesize(folder, target)
+        predicted = bittrue.write_verilog(program, folder, device=device, **options).resources
+        return predicted, bittrue.synthesize(folder, target)
 
 
 def nonnegative_fit(table: np.ndarray, wanted: np.ndarray) -> np.ndarray:
@@ -55,7 +65,7 @@ def fit(target: str) -> None:
         designs.append((program_of([x], conv("c", x.tensor, outputs, window, shift=11)), budget))
     for program, budget in designs:
         parts.append(count_parts(plan(program, multipliers=budget), target))
-        results.append(synthesized(program, budget, target))
+        results.append(synthesized(program, target, multipliers=budget)[1])
     for resource, kinds in FITTED.items():
         counted = np.array([getattr(result, resource) for result in results])
         table = np.array([[counts[kind] for kind in kinds] for counts in parts]) / counted[:, None]
@@ -65,8 +75,10 @@ def fit(target: str) -> None:
 
 def check(corpus: Path, target: str, names: list[str]) -> None:
     for name in names:
-        program, budget = quantized(corpus, name), NETWORKS[name][1]
-        predicted, real = estimate(plan(program, multipliers=budget), target), synthesized(program, budget, target)
+        program, options = (
+            OTHERS[name]() if name in OTHERS else (quantized(corpus, name), {"multipliers": NETWORKS[name][1]})
+        )
+        predicted, real = synthesized(program, target, **options)
         cells = [f"{getattr(real, kind):,} ({getattr(predicted, kind):,})" for kind in ("lut", "ff", "dsp", "bram")]
         print(f"| `{name}` | {target} |", " | ".join(cells), "|", flush=True)
 

@@ -210,24 +210,26 @@ def cosimulate(
     indices = np.arange(count) if data is None else data.leading(count)
     ports = [*(source.tensor.name for source in program.inputs), *(port.tensor for port in program.outputs)]
     sizes = {name: x.size for name, x in program.tensors.items()}
-    size = max(DEFAULT_FRAMES, _BATCH_VALUES // sum(sizes[name] for name in (ports if fast else sizes)))
-    batches = np.split(indices, range(size := min(size, _FAST_FRAMES), len(indices), size))
+    watched = ports if fast else list(sizes)
+    size = min(max(_BATCH_VALUES // sum(sizes[name] for name in watched), DEFAULT_FRAMES), _FAST_FRAMES)
+    batches = np.split(indices, range(size, len(indices), size))
     scorer, scored, overlap = Scorer(program, data.contents.classes if data else ()), iter(batches), 0
 
     def traces() -> Iterator[Trace]:
         """Each batch starts from reset, so its frames count from 0."""
         nonlocal overlap
-        golden, rng = Golden(program), np.random.default_rng(seed)
-        engine, few = Simulator(program) if fast else golden, max(_BATCH_VALUES // sum(sizes.values()), DEFAULT_FRAMES)
+        if data is None:
+            golden, rng = Golden(program), np.random.default_rng(seed)
+            yield from (golden.trace_codes(program.random_inputs(len(batch), rng)) for batch in batches)
+            return
+        engine = Simulator(program) if fast else Golden(program)
+        few = max(_BATCH_VALUES // sum(sizes.values()), DEFAULT_FRAMES)
         for batch in batches:
-            if data is None:
-                yield golden.trace_codes(program.random_inputs(len(batch), rng))
-                continue
             parts = []
             for start in range(0, len(batch), few):
                 raw = data.samples(batch[start : start + few])
                 overlap += int(np.isin(fingerprints(raw), program.fingerprints).sum())
-                parts.append({name: x for name, x in engine.trace(raw, start).items() if not fast or name in ports})
+                parts.append({name: x for name, x in engine.trace(raw, start).items() if name in watched})
             yield {name: np.concatenate([part[name] for part in parts]) for name in parts[0]}
 
     def score(outputs: Trace) -> None:
@@ -239,7 +241,8 @@ def cosimulate(
     if not fast or result.failure:
         return result
     notes = (f"{overlap} of these samples calibrated or trained the network.",) if overlap else ()
-    return replace(result, metric=scorer.score().metric, score=scorer.score().quantized, notes=notes)
+    scores = scorer.score()
+    return replace(result, metric=scores.metric, score=scores.quantized, notes=notes)
 
 
 def synthesize(

@@ -1,8 +1,10 @@
 """A constant matrix times a vector as shifts and additions, with the sums that outputs have in common made once."""
 
 import heapq
-from collections import Counter, defaultdict
+import math
+from collections import defaultdict
 from dataclasses import dataclass
+from functools import cached_property
 from itertools import combinations
 
 import numpy as np
@@ -13,6 +15,9 @@ Term = tuple[int, int, int]
 """(node, shift, sign)"""
 _Pattern = tuple[int, int, int, int]
 """(first node, second node, the second's shift less the first's, the product of their signs)"""
+_INPUT_BITS = 8
+"""Assumed, to weigh one adder against another."""
+_NEARLY_BEST = 0.9
 
 
 @dataclass(frozen=True, eq=False)
@@ -22,6 +27,10 @@ class Node:
     weights: Array
     terms: tuple[Term, ...] = ()
     depth: int = 0
+
+    @cached_property
+    def bits(self) -> float:
+        return _INPUT_BITS + math.log2(max(int(abs(self.weights).sum()), 1))
 
 
 class AdderGraph:
@@ -46,36 +55,42 @@ class AdderGraph:
         return len(self.nodes) - 1, shift, sign
 
     def _share(self, rows: list[set[Term]]) -> bool:
-        """Give a node to each of the commonest pairs of terms, as long as the earlier ones leave it as common."""
+        """Give a node to each of the pairs of terms that save the most bits, unless an earlier one took its terms."""
         places: dict[_Pattern, list[tuple[set[Term], Term, Term]]] = defaultdict(list)
         for row in rows:
             for a, b in combinations(sorted(row), 2):
                 places[a[0], b[0], b[1] - a[1], a[2] * b[2]].append((row, a, b))
-        shared = 0
-        for pattern, count in Counter({p: len(found) for p, found in places.items() if len(found) > 1}).most_common():
+        savings = [((len(found) - 1) * self._overlap(p), p) for p, found in places.items() if len(found) > 1]
+        best = 0.0
+        for saving, pattern in sorted(savings, reverse=True):
+            if saving <= _NEARLY_BEST * best:
+                break
             found = []
             used: set[tuple[int, Term]] = set()
             for row, a, b in places[pattern]:
                 if a in row and b in row and not used & (pair := {(id(row), a), (id(row), b)}):
                     found.append((row, a, b))
                     used |= pair
-            if count < shared:
-                break
-            if len(found) < (count if shared else 2):
+            if len(found) < (len(places[pattern]) if best else 2):
                 continue
-            shared = len(found)
+            best = best or saving
             node, _, sign = self._add(*found[0][1:])
             for row, a, b in found:
                 row -= {a, b}
                 row.add((node, min(a[1], b[1]), sign * a[2] * found[0][1][2]))
-        return bool(shared)
+        return bool(best)
+
+    def _overlap(self, pattern: _Pattern) -> float:
+        """The bits that both terms have. The others need no adder."""
+        first, second, shift, _ = pattern
+        return min(self.nodes[first].bits, self.nodes[second].bits + shift) - max(shift, 0)
 
     def _total(self, row: set[Term]) -> Term | None:
         """Shallow terms first, and among them those of like size, which keeps the adders narrow."""
 
-        def ranked(term: Term) -> tuple[int, int, Term]:
+        def ranked(term: Term) -> tuple[int, float, Term]:
             node = self.nodes[term[0]]
-            return node.depth, int(abs(node.weights).sum()) << term[1], term
+            return node.depth, node.bits + term[1], term
 
         waiting = sorted(map(ranked, row))
         while len(waiting) > 1:

@@ -77,8 +77,7 @@ class DesignFolder:
         for part in "program.bt", "rtl", "test/harness.v", "test/design.json":
             if not (path / part).exists():
                 raise InputError(f"There is no {path / part}. {remedy}")
-        self.program = Program.load(path / "program.bt")
-        program = self.program
+        self.program = program = Program.load(path / "program.bt")
         tensors = [*(i.tensor for i in program.inputs), *(step.output for step in program.steps)]
         shapes = [list(x.shape) for x in [*tensors, *(program.tensors[port.tensor] for port in program.outputs)]]
         try:
@@ -90,15 +89,16 @@ class DesignFolder:
             self.options = Options(**description["options"])
             self._outputs = [stream for stream in description["streams"] if stream["kind"] == "output"]
             self.period, self.latency = int(description["cycles_per_frame"]), int(description["latency_cycles"])
-            self.multipliers = int(description["multipliers"])
+            self.multipliers, self.load_bytes = int(description["multipliers"]), int(description["load_bytes"])
         except (OSError, ValueError, LookupError, TypeError) as error:
             raise InputError(f"{path / 'test' / 'design.json'} is damaged. {remedy}") from error
         if described != shapes:
             raise InputError(f"{path / 'program.bt'} is not the Program that the design was made from. {remedy}")
 
-    def quicker_simulator(self, frames: int) -> str:
+    def quicker_simulator(self, frames: int, fast: bool = False) -> str:
         """From rough rates of one core. Only the order of magnitude matters."""
-        cycles, size = 2.5 * (frames * self.period + self.latency), self.multipliers + 12 * len(self.program.steps)
+        cycles = (1 if fast else 2.5) * (self.load_bytes + frames * self.period + self.latency)
+        size = self.multipliers + 12 * len(self.program.steps)
         verilator, cache = find_tool("verilator"), cache_folder() / "builds"
         seconds = 0 if verilator else 40
         if not verilator or not run.cached_runtime(cache, verilator.version).exists():
@@ -121,7 +121,7 @@ class DesignFolder:
         if junit:
             check_replaceable(junit, lambda path: path.read_bytes().startswith(b'<testsuites name="bittrue"'))
         report = ElementTree.Element("testsuites", name="bittrue")
-        tool = provide_tool(self.quicker_simulator(frames) if simulator is None else simulator)
+        tool = provide_tool(self.quicker_simulator(frames, fast) if simulator is None else simulator)
         done, values, mismatches, failure = 0, 0, 0, None
         measured: dict[str, Any] = {}
         with progress(f"Co-simulating in {tool.name}", frames) as advance:

@@ -1,7 +1,12 @@
 """What a design will take of an FPGA, predicted from its plan without building it.
 
 DSP blocks and memories follow the rules by which Yosys maps them. LUTs and flip-flops are weighted counts of the bits
-in each kind of logic; `python -m benchmarks.hardware_resources fit` finds the weights.
+in each kind of logic; `python -m benchmarks.hardware_resources fit` finds the weights. A stage adds its
+own through `Stage.products` and `Stage.logic`, in these kinds:
+
+    adders   bits of registered adders      selects  bits of two-way multiplexers
+    sums     bits of accumulators           shifts   bits of shifters, times those of the amount
+    control  bits of counters               lut, ff  those themselves
 """
 
 import bisect
@@ -11,17 +16,17 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
 from bittrue.graphs.errors import InputError
-from bittrue.graphs.formats import Fixed
-from bittrue.graphs.ops import Product
+from bittrue.graphs.ops import Product, is_fixed
 from bittrue.graphs.rounding import Rounding
 from bittrue.hdl.arithmetic import Factor, code_bits, holding
 from bittrue.hdl.devices import FAMILIES, Device, Resources
-from bittrue.hdl.planner import Design, plan
+from bittrue.hdl.external import ADDRESS_BITS
+from bittrue.hdl.planner import Design, Options, plan
 from bittrue.hdl.stages.base import Stage
 from bittrue.hdl.stages.move import MoveStage
-from bittrue.hdl.stages.pointwise import WireStage, gain_factors
+from bittrue.hdl.stages.pointwise import PointwiseStage, WireStage, gain_factors
 from bittrue.hdl.stages.unrolled import UnrolledStage
-from bittrue.hdl.stages.windowed import WindowedStage, operand_bits, stored_format
+from bittrue.hdl.stages.windowed import WindowedStage, operand_bits, significand_bits, stored_format
 
 
 @dataclass(frozen=True)
@@ -79,26 +84,27 @@ def advise(design: Design, device: Device) -> tuple[str, ...]:
     used, limits = estimate(design, device.family), device.resources
     if not used.exceeding(limits):
         return ()
+    return *device.shortfalls(used, "should take"), _remedy(design, device)
 
-    def fails(budget: int, load_weights: bool = design.options.load_weights) -> bool:
+
+def _remedy(design: Design, device: Device) -> str:
+    def fits(budget: int, options: Options = design.options) -> bool:
         try:
-            smaller = plan(
-                design.program, multipliers=budget, options=replace(design.options, load_weights=load_weights)
-            )
-        except InputError:  # below the minimum
+            smaller = plan(design.program, multipliers=budget, options=options)
+        except InputError:  # room for other weights can raise the minimum
             return False
-        return bool(estimate(smaller, device.family).exceeding(limits))
+        return not estimate(smaller, device.family).exceeding(device.resources)
 
     if design.options.unroll:
-        return *device.shortfalls(used, "should take"), "Leave out --unroll, or use fewer --bits."
-    budget = bisect.bisect_left(range(design.multipliers), True, key=fails) - 1
-    if budget >= design.minimum and not fails(budget):
-        remedy = f"It should fit with --multipliers {budget}."
-    elif limits.large_ram and not fails(design.minimum, load_weights=True):
-        remedy = f"It should fit with --load-weights, which can use the large RAM, and --multipliers {design.minimum}."
-    else:
-        remedy = "Fewer multipliers are not enough. Use fewer --bits, a lower --on-chip-bits, or a larger part."
-    return *device.shortfalls(used, "should take"), remedy
+        return "Leave out --unroll, or use fewer --bits."
+    budgets = range(design.minimum, design.multipliers)
+    if fitting := bisect.bisect_left(budgets, True, key=lambda budget: not fits(budget)):
+        return f"It should fit with --multipliers {budgets[fitting - 1]}."
+    if device.resources.large_ram:  # which Yosys takes only for words that fill it well, so fewer lanes may be worse
+        for budget in range(max(min(design.multipliers, device.resources.dsp), design.minimum), design.minimum - 1, -1):
+            if fits(budget, replace(design.options, load_weights=True)):
+                return f"It should fit with --load-weights, which can use the large RAM, and --multipliers {budget}."
+    return "Fewer multipliers are not enough. Use fewer --bits, a lower --on-chip-bits, or a larger part."
 
 
 def count_parts(design: Design, target: str) -> Counter[str]:
@@ -119,6 +125,10 @@ def count_parts(design: Design, target: str) -> Counter[str]:
             counts.update(lut=(adders + scaled) * (2 if target == "ice40" else 1), ff=adders // 2 + 2 * scaled)
         elif not isinstance(stage, WireStage):
             counts.update(_logic(stage))
+        if feed := stage.feed:  # a LUT holds two levels of a shifter on Xilinx, and one elsewhere
+            muxes = feed.held_bits * feed.shifter_levels // (2 if target.startswith("xc") else 1)
+            counts.update(lut=muxes + feed.held_bits + ADDRESS_BITS, ff=feed.held_bits + 3 * feed.width)
+        counts.update(stage.logic)
     return counts
 
 
@@ -161,19 +171,18 @@ def _dsp_blocks(first: int, second: int, target: str) -> int:
 def _multipliers(stage: Stage) -> Iterator[tuple[int, int, int]]:
     """The signed widths of both operands, and how many such there are."""
     step, requantization = stage.step, stage.requantization
-    widths = [
-        x.format.precision + 1 if x.format.precision else holding(min(x.low, -1), x.high).width for x in step.inputs
-    ]
+    widths = [significand_bits(x.format, x.low, x.high) for x in step.inputs]
     unrolled = isinstance(stage, UnrolledStage)
     factors: list[tuple[Factor, int]] = [(requantization.factor, requantization.sum_shape.width)]
     for factor, bits in [*factors, *zip([] if unrolled else gain_factors(step), widths, strict=False)]:
         if factor.multipliers:
             values = factor.fields[factor.name]
-            yield bits, Fixed.holding(min(values.min(), -1), values.max()).bits, step.output.size if unrolled else 1
+            yield bits, holding(min(values.min(), -1), values).width, step.output.size if unrolled else 1
     if isinstance(step.op, Product):
         yield widths[0], widths[1], 1
-    if isinstance(stage, WindowedStage) and stage.is_conv:
+    if isinstance(stage, WindowedStage) and stage.is_conv and not is_fixed(step.op):
         yield *operand_bits(step), stage.sweep.lanes // (1 + stage.packed)
+    yield from stage.products
 
 
 def _logic(stage: Stage) -> Counter[str]:
@@ -188,27 +197,23 @@ def _logic(stage: Stage) -> Counter[str]:
         counts.update(adders=32 * 32)
     if isinstance(stage, MoveStage):
         counts.update(control=sum(4 * ring.tensor.size.bit_length() for ring in stage.rings))
-    elif not isinstance(stage, WindowedStage):
+    elif isinstance(stage, PointwiseStage):
         counts.update(adders=total * len(step.inputs))
-    else:
+    elif isinstance(stage, WindowedStage):
         s, [x], address = stage.sweep, step.inputs, stage.buffering.words.bit_length()
         counts.update(control=4 * stage.buffering.capacity.bit_length() + 2 * s.cycles.bit_length())
         counts.update(banks=s.banks * (address + code_bits(x)), sums=s.sums * total)
-        if s.geometry.channels % s.banks:
-            counts.update(rotator=s.banks * code_bits(x) * (s.banks - 1).bit_length())
         if any(s.geometry.window.pads):
             apart = s.crosses or (s.geometry.whole_rows and s.geometry.channels % s.terms)
             counts.update(padding=(s.banks * (1 + s.crosses) if apart else 1) * s.geometry.size.bit_length())
-        if stage.is_conv:
+        if stage.is_conv and not is_fixed(step.op):
             weights = stored_format(step)
             term = min(total, max(-x.low, x.high).bit_length() + weights.high.bit_length() + 2)
-            counts.update(adders=s.sums * (s.terms - 1) * term, operands=stage.weight_bits)
+            counts.update(adders=s.sums * (s.terms - 1) * term)
             if x.format.precision or weights.precision or not operand_bits(step)[0]:
                 counts.update(shifts=s.lanes * term * term.bit_length() // 2)
         if stage.inexact:
             for register, units in (stage.inexact.path.accumulator, s.sums), (stage.inexact.path.products, s.lanes):
                 if register:
                     counts.update(shifts=units * total * (3 * total.bit_length() if register.format.precision else 3))
-        if feed := stage.feed:
-            counts.update(shifts=(feed.memory_bits + 2 * feed.width) * 4, ff=feed.memory_bits + 5 * feed.width)
     return counts

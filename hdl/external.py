@@ -14,6 +14,7 @@ from bittrue.hdl.arithmetic import named, update
 from bittrue.hdl.loops import Loops
 from bittrue.hdl.memories import Fifo, Image
 
+ADDRESS_BITS = 64
 BURST = 16
 PAGE = 4096
 """No AXI burst may cross a multiple of so many bytes, so each layer's weights begin at one."""
@@ -43,6 +44,21 @@ class Feed:
         """Beats that may be under way or waiting: enough to cover the latency, and other layers' bursts."""
         return 1 << (self.latency + 4 * BURST - 1).bit_length()
 
+    @property
+    def unit(self) -> int:
+        """Beats and words both begin at multiples of so many bits."""
+        return math.gcd(self.memory_bits, self.width)
+
+    @property
+    def held_bits(self) -> int:
+        """Of the register in which beats become words."""
+        return self.memory_bits + 2 * self.width
+
+    @property
+    def shifter_levels(self) -> int:
+        """Of the shifter that puts a beat behind what that register holds."""
+        return (2 * self.width // self.unit).bit_length()
+
     def to_bytes(self, image: Image) -> bytes:
         step = 8 * max(_CHUNK_BITS // (8 * self.width), 1)
         parts = (Image(image.codes[start : start + step], image.widths) for start in range(0, self.words, step))
@@ -51,10 +67,10 @@ class Feed:
 
 def axi_members(feeds: Sequence[Feed]) -> dict[str, Any]:
     ids, data = max((len(feeds) - 1).bit_length(), 1), feeds[0].memory_bits
-    outputs = {"arid": ids, "araddr": 64, "arlen": 8, "arsize": 3, "arburst": 2, "arvalid": 1, "rready": 1}
+    outputs = {"arid": ids, "araddr": ADDRESS_BITS, "arlen": 8, "arsize": 3, "arburst": 2, "arvalid": 1, "rready": 1}
     inputs = {"arready": 1, "rid": ids, "rdata": data, "rresp": 2, "rlast": 1, "rvalid": 1}
     members = {f"m_axi_{n}": Out(w) for n, w in outputs.items()} | {f"m_axi_{n}": In(w) for n, w in inputs.items()}
-    return members | {"weights_address": In(64), "memory_error": Out(1)}
+    return members | {"weights_address": In(ADDRESS_BITS), "memory_error": Out(1)}
 
 
 class Gearbox(wiring.Component):
@@ -65,16 +81,15 @@ class Gearbox(wiring.Component):
         super().__init__({"i": In(stream.Signature(feed.memory_bits)), "o": Out(stream.Signature(feed.width))})
 
     def elaborate(self, platform: Any) -> Module:
-        m, feed = Module(), self.feed
-        unit = math.gcd(feed.memory_bits, feed.width)
+        m, feed, unit = Module(), self.feed, self.feed.unit
         beat, word = feed.memory_bits // unit, feed.width // unit
         padding = feed.beats * beat - feed.words * word
-        held, level = Signal((beat + 2 * word) * unit), Signal(range(beat + 2 * word + 1))
+        held, level = Signal(feed.held_bits), Signal(range(beat + 2 * word + 1))
         m.d.comb += [self.i.ready.eq(level <= 2 * word), self.o.valid.eq(level >= word), self.o.payload.eq(held)]
         words = Loops(m, [feed.words], self.o.valid & self.o.ready, "word")
         taken = named(m, self.i.valid & self.i.ready, "taken")
         placed = Mux(taken, self.i.payload, 0)
-        for power, bit in enumerate(level[: (2 * word).bit_length()]):
+        for power, bit in enumerate(level[: feed.shifter_levels]):
             placed = named(m, Mux(bit, placed.shift_left(unit << power), placed)[: len(held)], "placed")
         both = named(m, held | placed, "both")
         rest = Mux(words.ending(), both.shift_right((word + padding) * unit), both.shift_right(word * unit))

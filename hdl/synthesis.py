@@ -61,6 +61,11 @@ def run_yosys(script: str, folder: Path) -> str:
     return _run("Yosys", [_YOSYS, script], folder)
 
 
+def run_nextpnr(family: str, options: str, folder: Path) -> str:
+    """The log. nextpnr sees only the files in `folder`."""
+    return _run("nextpnr", [_NEXTPNR.format(family), *options.split()], folder)
+
+
 def synthesize(
     rtl: Path,
     name: str,
@@ -148,7 +153,7 @@ def _place(result: SynthResult, work: Path, part: Device, clock_mhz: float | Non
     options += f" --freq {float(clock_mhz or DEFAULT_CLOCK_MHZ)} --placer-heap-timingweight 50"
     try:
         with progress("Placing and routing"):
-            _run("nextpnr", [_NEXTPNR.format(part.family), *options.split()], work)
+            run_nextpnr(part.family, options, work)
     except InputError as error:
         if not re.search("Unable to (place|find)|Failed to (expand|route)", str(error)):
             raise

@@ -39,15 +39,15 @@ class Bench:
     def __init__(self, harness: Any) -> None:
         self.harness = harness
         self.design = json.loads(Path("design.json").read_bytes())
+        self.fast = "fast" in cocotb.plusargs
+        self.streams = [stream for stream in self.design["streams"] if stream["kind"] != "layer" or not self.fast]
         with np.load("vectors.npz") as vectors:
-            self.streams = [stream for stream in self.design["streams"] if stream["vectors"] in vectors]
             self.expected = {stream["id"]: vectors[stream["vectors"]] for stream in self.streams}
         self.frames = len(self.expected[self.streams[0]["id"]])
         self.sources, self.sinks = ([s for s in self.streams if s["kind"] == kind] for kind in ("input", "output"))
         self.period = self.design["cycles_per_frame"]
         self.random = random.Random(cocotb.plusargs["stalls"])
         self.noise = np.random.default_rng(self.random.getrandbits(32))
-        self.fast = "fast" in cocotb.plusargs
         self.rates = dict.fromkeys((port["id"] for port in self.sources + self.sinks), ALWAYS)
         self.overlooked_tlast = False
         self.models: dict[str, Any] = {}
@@ -63,7 +63,7 @@ class Bench:
         h = self.harness
         await Timer(1, "ns")  # signals are written and read after the clock's falling edge, and before its rising one
         h.rst.value, h.frames.value, h.seed.value = 1, self.frames, self.random.getrandbits(32)
-        h.fast.value, h.layers.value = self.fast, any(stream["kind"] == "layer" for stream in self.streams)
+        h.fast.value = self.fast
         if self.fast:
             for source in self.sources:
                 Path(f"{source['id']}.beats").write_bytes(self.padded(source).tobytes())

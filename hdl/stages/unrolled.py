@@ -13,7 +13,7 @@ from bittrue.graphs.program import Program, Step, Tensor
 from bittrue.graphs.rounding import Rounding
 from bittrue.graphs.whole import unbounded
 from bittrue.hdl.adder_graph import AdderGraph, Node, Term
-from bittrue.hdl.arithmetic import Pipeline, code_bits, code_shape, holding, narrowed
+from bittrue.hdl.arithmetic import Pipeline, code_bits, code_shape, holding, narrowed, wrap
 from bittrue.hdl.memories import Image
 from bittrue.hdl.numbers import from_ordinal
 from bittrue.hdl.reloading import MisfitError
@@ -118,8 +118,17 @@ class UnrolledStage(Stage):
         for number in sorted(range(x.size, len(nodes)), key=lambda number: nodes[number].depth):
             pipe.wait((nodes[number].depth - 1) // _ADDERS_IN_A_CYCLE - pipe.depth)
             a, b = nodes[number].terms
-            total = shifted(a) + shifted(b) if b[2] > 0 else shifted(a) - shifted(b)
+            if b[2] > 0 and a[1]:
+                a, b = b, a
+            total = _add_above(shifted(a), pipe[f"node{b[0]}"], *b[1:])
             pipe.add(**{f"node{number}": narrowed(m, total, self.shape_of(nodes[number]))})
         sums = [Const(0) if t is None else shifted(t) if t[2] > 0 else -shifted(t) for t in self.graph.outputs]
         pipe.step(self.requantization.sum_shape, **{f"sum{k}": total for k, total in enumerate(sums)})
         return room, pipe.valid, [pipe[f"sum{k}"] for k in range(len(sums))]
+
+
+def _add_above(a: Value, b: Value, shift: int, sign: int) -> Value:
+    """`a + sign * (b << shift)`. The bits below the shift pass by the adder, which synthesis does not see by itself."""
+    upper = a.shift_right(shift) + b if sign > 0 else a.shift_right(shift) - b
+    total = Cat(wrap(a, shift, False), upper) if shift else upper
+    return total.as_signed() if upper.shape().signed else total

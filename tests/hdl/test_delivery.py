@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -14,11 +15,11 @@ from cocotb_tools.runner import get_runner
 from bittrue.graphs.errors import InputError
 from bittrue.graphs.folder import MANIFEST, write_folder
 from bittrue.graphs.formats import Fixed
-from bittrue.hardware import write_verilog
+from bittrue.hardware import update_weights, write_verilog
 from bittrue.hdl.memories import Image
 from bittrue.hdl.tools import provide_tool
 from tests.hdl.circuits import conv, residual, small_cnn, verify
-from tests.programs import program_of, random_program, source
+from tests.programs import ALL_KINDS, KINDS, program_of, random_program, source
 
 
 def contents(folder):
@@ -56,17 +57,47 @@ def test_any_name_stays_harmless_text(tmp_path, names):
     assert [row.replace(r"\|", "").count("|") for row in rows] == [6] * 5
 
 
-@pytest.mark.parametrize("seed", range(8))
+@pytest.mark.parametrize("seed", range(12))
 def test_verilators_lint_is_clean(tmp_path, seed):
+    kinds = KINDS if seed < 8 else ALL_KINDS[len(KINDS) :]
     options = {"load_weights": True, "stream_bits": 64, "on_chip_bits": 0} if seed % 2 else {}
     design = write_verilog(
-        random_program(seed, max_steps=10, max_channels=8, exotic=seed > 2), tmp_path, name="wire", **options
+        random_program(seed, kinds, max_steps=10 if seed < 8 else 5, max_channels=8, exotic=seed > 2),
+        tmp_path,
+        name="wire",
+        **options,
     )
     files = sorted(path.name for pattern in ("*.vlt", "*.v") for path in (tmp_path / "rtl").glob(pattern))
     command = ["verilator_bin", "--lint-only", "-Wall", "--top-module", design.top, *files]
     environment = provide_tool("verilator").environment()
     lint = subprocess.run(command, cwd=tmp_path / "rtl", env=environment, capture_output=True, text=True)
     assert (lint.returncode, lint.stderr) == (0, "")
+
+
+@pytest.mark.parametrize(
+    ("options", "constraints"),
+    [
+        ("--target lint", []),
+        ("--setup --target synth --tool vivado", ["network.xdc"]),
+        ("--setup --target synth --tool trellis", ["network.lpf"]),
+        ("--setup --target synth --tool quartus", ["network.sdc"]),
+    ],
+)
+def test_fusesoc_makes_projects_from_the_core(tmp_path, options, constraints):
+    write_verilog(small_cnn(), tmp_path / "design")
+    command = [sys.executable, "-m", "fusesoc.main", "--cores-root", "design", "run", "--work-root", "work"]
+    environment = provide_tool("verilator").environment() | {f"XDG_{x}_HOME": str(tmp_path) for x in ("CACHE", "DATA")}
+    run = subprocess.run(
+        [*command, *options.split(), "::network:0"], cwd=tmp_path, env=environment, capture_output=True
+    )
+    assert run.returncode == 0, run.stdout + run.stderr
+    project = b"".join(
+        path.read_bytes() for path in tmp_path.glob("work/*") if path.suffix != ".yml" and path.is_file()
+    )
+    assert re.findall(r"network\.(?:xdc|lpf|sdc)", project.decode())[:1] == constraints and b"network_top.v" in project
+    assert {path.name for path in tmp_path.glob("work/*.hex")} == {
+        path.name for path in tmp_path.glob("design/rtl/*.hex")
+    }
 
 
 def test_the_known_answer_through_a_third_partys_axi_models(tmp_path, monkeypatch):
@@ -77,6 +108,19 @@ def test_the_known_answer_through_a_third_partys_axi_models(tmp_path, monkeypatc
     places = {"hdl_toplevel": "network_top", "build_dir": tmp_path / "build"}
     runner.build(sources=sorted(tmp_path.glob("rtl/*.v")), **places)
     assert get_results(runner.test("tests.hdl.axi_bench", test_dir=tmp_path / "rtl", **places)) == (1, 0)
+
+
+@pytest.mark.parametrize("kind", ALL_KINDS[len(KINDS) :])
+def test_stages_without_learnt_weights_are_estimated_updated_and_not_unrolled(tmp_path, kind):
+    program = random_program(1, [kind], max_steps=1, max_size=5, max_channels=3, max_bits=8)
+    design = write_verilog(program, tmp_path, device="xc7z020")
+    assert design.resources.lut > 0 and not design.missed
+    assert design.resources.dsp > 0 if kind == "series" else design.resources.dsp <= design.multipliers
+    before = contents(tmp_path)
+    assert not update_weights(program, tmp_path).missed
+    assert all(contents(tmp_path)[name] == before[name] for name in before if name != MANIFEST)
+    with pytest.raises(InputError, match="'step0' is not an exact dense layer"):
+        write_verilog(program, tmp_path, unroll=True)
 
 
 def test_regenerating_replaces_and_removes_only_its_own_files(tmp_path):

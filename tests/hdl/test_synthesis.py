@@ -6,10 +6,11 @@ import pyosys
 import pytest
 
 import bittrue
+from bittrue.graphs.ops import Window
 from bittrue.hdl.devices import FAMILIES
-from bittrue.hdl.synthesis import run_yosys
-from tests.hdl.circuits import conv, small_cnn
-from tests.programs import program_of, source
+from bittrue.hdl.synthesis import run_nextpnr, run_yosys
+from tests.hdl.circuits import add, conv, small_cnn
+from tests.programs import program_of, random_samples, source
 
 
 @pytest.fixture(scope="module")
@@ -41,20 +42,49 @@ def test_a_design_that_is_too_large_says_what_would_fit(demo, tmp_path):
     assert budget > 20 and not bittrue.write_verilog(demo, tmp_path, multipliers=budget, device="lfe5u-25f").missed
 
 
-def test_the_demos_netlist_passes_the_same_test(demo, tmp_path):
-    bittrue.write_verilog(demo, tmp_path, multipliers=8)
-    rtl = tmp_path / "rtl"
+def replace_by_netlist(rtl, passes):
     # Synthesis flattens the design, so the watched streams are kept by name.
     script = "read_verilog -defer network_top.v network_memories.v; hierarchy -top network_top; "
     script += "setattr -set keep 1 network_top/w:l*__payload network_top/w:l*__valid network_top/w:l*__ready; "
-    run_yosys(f"{script}{FAMILIES['ice40'].command} -top network_top; write_verilog -noattr netlist", rtl)
+    run_yosys(f"{script}{passes}; write_verilog -noattr netlist", rtl)
     for file in [*rtl.glob("*.v"), *rtl.glob("*.hex")]:
         file.unlink()
     shutil.move(rtl / "netlist", rtl / "network_top.v")
     cells = (Path(pyosys.__file__).parent / "share/ice40/cells_sim.v").read_text()
     (rtl / "cells.v").write_text(f"`define NO_ICE40_DEFAULT_ASSIGNMENTS\n{cells}")
+
+
+def test_the_demos_netlist_passes_the_same_test(demo, tmp_path):
+    bittrue.write_verilog(demo, tmp_path, multipliers=8)
+    replace_by_netlist(tmp_path / "rtl", FAMILIES["ice40"].command)
     run = bittrue.cosimulate(tmp_path, frames=2, simulator="verilator")
     assert run.failure is None and run.values > 40_000
+
+
+def test_loaded_weights_go_into_the_up5ks_large_ram(tmp_path):
+    x = source((1, 1, 136))
+    program = program_of([x], conv("dense", x.tensor, 128, Window(), shift=12))
+    assert "--load-weights" in bittrue.write_verilog(program, tmp_path, multipliers=2, device="up5k").missed[-1]
+    predicted = bittrue.write_verilog(program, tmp_path, multipliers=2, device="up5k", load_weights=True)
+    placed = bittrue.synthesize(tmp_path, device="up5k", place=True)
+    assert not predicted.missed and not placed.missed and placed.fmax_mhz
+    assert (placed.large_ram, placed.bram) == (predicted.resources.large_ram, predicted.resources.bram)
+    assert placed.large_ram == 1
+    # Only the memories are mapped, so that the logic stays quick to simulate.
+    replace_by_netlist(tmp_path / "rtl", "proc; flatten; opt; memory -nomap; synth_ice40 -spram -run map_ram:map_ffram")
+    assert "SB_SPRAM256KA" in (tmp_path / "rtl/network_top.v").read_text()
+    run = bittrue.cosimulate(tmp_path, random_samples(program, 1), mode="fast", simulator="icarus")
+    assert run.failure is None and run.values == 128
+
+
+def test_nextpnr_takes_the_clock_from_each_constraint_file(tmp_path):
+    x = source((1, 1, 2))
+    bittrue.write_verilog(program_of([x], add("sum", x.tensor, x.tensor)), tmp_path, clock_mhz=125)
+    script = f"read_verilog -defer rtl/*.v; hierarchy -top network_top; {FAMILIES['ecp5'].command}; write_json top.json"
+    run_yosys(script, tmp_path)
+    for kind, option in ("lpf", "--lpf-allow-unconstrained --lpf"), ("sdc", "--sdc"), ("xdc", "--sdc"):
+        options = f"--25k --json top.json --pack-only {option} constraints/network.{kind}"
+        assert "constraining clock net 'clk' to 125.00 MHz" in run_nextpnr("ecp5", options, tmp_path)
 
 
 def test_an_asic_lists_its_memories_apart(tmp_path):
