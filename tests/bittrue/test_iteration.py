@@ -1,5 +1,6 @@
 """The chebyshev command, the units that it writes, and networks whose functions are series."""
 
+import doctest
 import json
 import math
 import shlex
@@ -114,8 +115,9 @@ def test_bad_input(tmp_path, monkeypatch, function, options, problem):
 
 def test_the_manual_shows_what_the_command_prints(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    sessions = blocks(Path(__file__).parents[2] / "docs/chebyshev.md", "console")
-    assert sessions
+    page = Path(__file__).parents[2] / "docs/chebyshev.md"
+    sessions, examples = blocks(page, "console"), doctest.testfile(str(page), module_relative=False)
+    assert sessions and examples.attempted and not examples.failed
     for session in sessions:
         line, shown = session.split("\n", 1)
         assert CliRunner().invoke(app, shlex.split(line)[2:]).output.startswith(shown)
@@ -123,13 +125,13 @@ def test_the_manual_shows_what_the_command_prints(tmp_path, monkeypatch):
     assert [unit["latency_cycles"] for unit in json.loads(printed)["units"]] == [12, 20]
 
 
-def functions_at_16_bits(**options):
+def functions_at_16_bits(gain=1, **options):
     net = Net()
-    x = net.Tanh(net.Conv(net.input(2, 4, 4), net.random(4, 2, 3, 3)))
+    x = net.Tanh(net.Conv(net.input(2, 4, 4), net.random(4, 2, 3, 3) * gain))
     x = net.Gelu(net.Conv(net.LRN(x, size=3, alpha=2.0), net.random(3, 4, 1, 1)))
     y = net.Sigmoid(net.Gemm(net.Flatten(x), net.random(5, 12, scale=2), transB=1))
     samples = np.random.default_rng(0).standard_normal((32, 2, 4, 4)).astype(np.float32)
-    return bittrue.quantize(model := net.model(y), samples, **{"bits": 16} | options, threads=1), model, samples
+    return bittrue.quantize(model := net.model(y), samples, **options or {"bits": 16}, threads=1), model, samples
 
 
 def series_in(program):
@@ -141,7 +143,7 @@ def test_a_network_uses_series_in_all_three_executors(tmp_path):
     assert len(series_in(program)) == 4 and all(series_in(program))
     [outputs], [real] = run_both(program, samples).values(), run_onnx(model, {"x": samples}).values()
     assert abs(outputs - real).max() < 0.002
-    tables = functions_at_16_bits(functions="table")[0]
+    tables = functions_at_16_bits(bits=16, functions="table")[0]
     for multipliers in plan(program).minimum, 200:
         design, _ = verify(program, tmp_path / str(multipliers), multipliers)
         assert design.memory_bits < plan(tables).memory_bits / 20
@@ -151,6 +153,15 @@ def test_a_network_uses_series_in_all_three_executors(tmp_path):
 def test_8_bit_networks_keep_exact_tables_unless_asked():
     assert not any(series_in(functions_at_16_bits(bits=8)[0]))
     assert all(series_in(functions_at_16_bits(bits=8, functions="series")[0]))
+
+
+def test_retrained_weights_fit_under_the_first_plan(tmp_path):
+    program = functions_at_16_bits()[0]
+    bittrue.write_verilog(program, tmp_path, load_weights=True)
+    [missed] = bittrue.update_weights(functions_at_16_bits(gain=0.4)[0], tmp_path).missed
+    assert "Layer 'tanh" in missed and "--plan" in missed
+    retrained = functions_at_16_bits(gain=0.4, plan=bittrue.Plan.parse(program.plan))[0]
+    assert not bittrue.update_weights(retrained, tmp_path).missed
 
 
 def unit(coefficients=((90, 30, -7), (-60, 25, 5)), **changes):
