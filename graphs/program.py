@@ -161,16 +161,21 @@ class Step:
     def macs(self) -> int:
         return count_macs(self.op, self.shape)
 
+    @property
+    def rescales(self) -> bool:
+        """Whether it adds to its primitive's result, or multiplies it."""
+        r = self.requantizer
+        return bool(self.bias.any() or r.offset.any() or r.shift.any() or (r.multiplier != 1).any())
+
     @cached_property
     def only_picks(self) -> bool:
         """Whether it is a Move or a maximum that leaves the values that it picks as they are."""
         r = self.requantizer
-        scales = self.bias.any() or r.offset.any() or r.shift.any() or (r.multiplier != 1).any()
         kept = all(
             (x.format, x.scale) == (self.format, self.scale) and r.low <= x.low and x.high <= r.high
             for x in self.inputs
         )
-        return selects(self.op) and kept and not scales
+        return selects(self.op) and kept and not self.rescales
 
     @cached_property
     def fits_words(self) -> bool:

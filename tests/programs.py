@@ -205,6 +205,9 @@ def _step(rng, name, kind, x, others, max_channels, max_bits, exotic):
     plain = Step(name, op, inputs, Requantizer(x.format.low, x.format.high), x.format, **described)
     if kind in ("max", "move") and rng.random() < 0.6:
         return plain
+    if isinstance(op, Lookup) and rng.random() < 0.5:  # as the quantiser makes them
+        format = _format(rng, max_bits, exotic)
+        return replace(plain, requantizer=Requantizer(format.low, format.high), format=format)
     if exotic and isinstance(op, Conv) and not op.fixed and rng.random() < 0.5:
         described["datapath"] = _datapath(rng, plain, max_bits)
 

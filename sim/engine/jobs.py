@@ -55,6 +55,29 @@ def copy_jobs(move: Move, inputs: Sequence[Buffer], output: Buffer) -> Iterator[
             }
 
 
+def can_translate(step: Step, x: Buffer) -> bool:
+    """Whether a step is a table alone, on at most two bytes."""
+    return isinstance(step.op, Lookup) and not (step.rescales or step.format.precision) and x.coding.planes <= 2
+
+
+def translate_jobs(step: Step, x: Buffer, output: Buffer) -> Iterator[Job]:
+    """Byte by byte, borders and all, so the table has an entry for any two bytes. A lone plane serves as both."""
+    assert isinstance(step.op, Lookup)
+    codes = np.arange(2**16) % 256**x.coding.planes + x.coding.base
+    stored = step.op.table.take(codes - step.op.first, mode="clip").astype(np.int64).clip(*step.rounded_range)
+    for plane in range(output.coding.planes):
+        yield {
+            "kind": machine.TRANSLATE,
+            "count": x.sample_stride,
+            "lookup": (stored - output.coding.base >> 8 * plane).astype(np.uint8),
+            "source": x.start,
+            "source_stride": x.sample_stride,
+            "value": x.plane_stride * (x.coding.planes - 1),
+            "target": output.plane(plane),
+            "target_stride": output.sample_stride,
+        }
+
+
 def tile_jobs(
     step: Step, inputs: Sequence[Buffer], output: Buffer, isa: InstructionSet, first_channel: int = 0
 ) -> Iterator[Job]:

@@ -19,7 +19,7 @@ from bittrue.sim.engine import requantizers, sweeps, tiles
 from bittrue.sim.engine.tiles import SIGN_BIT
 from bittrue.sim.engine.vectors import INSTRUCTION_SETS, at
 
-DOT, LANEWISE, MAXIMUM, TRANSFORM, SHRINK, LOOKUP, PRODUCT, COPY, FILL, READ, WRITE = range(11)
+DOT, LANEWISE, MAXIMUM, TRANSFORM, SHRINK, LOOKUP, PRODUCT, COPY, FILL, TRANSLATE, READ, WRITE = range(12)
 
 _FIELDS = {
     "kind": "one of the constants above",
@@ -31,7 +31,7 @@ _FIELDS = {
     "source_stride": "bytes from one sample to the next there",
     "target": "offset that is written",
     "target_stride": "bytes from one sample to the next there, or from one plane to the next for tiles",
-    "value": "the byte to fill with, or the byte of each value that READ or WRITE moves",
+    "value": "the byte to fill with, the offset of the plane that is an index's high byte, or the byte to READ or WRITE",
     "width": "bytes of each value in that array",
     "blocks": "address of rows of (first channel, channels, input offset, address of weights)",
     "block_count": "",
@@ -80,6 +80,12 @@ def _move(isa: str, job: Any, arena: int, arrays: Array, first: int, samples: in
             sweeps.copy(isa, (arena + target, arena + job.source + sample * job.source_stride, job.table, count))
         elif kind == FILL:
             sweeps.fill(isa, (arena + target, job.value, job.table, count))
+        elif kind == TRANSLATE:
+            entries, out = at(job.lookup, np.uint8), at(arena + target, np.uint8)
+            source = arena + job.source + sample * job.source_stride
+            low, high = at(source, np.uint8), at(source + job.value, np.uint8)
+            for i in range(count):
+                out[i] = entries[low[i] + 256 * high[i]]
         else:
             outside = at(arrays[job.source] + (first + sample) * job.source_stride + job.value, np.uint8)
             if kind == READ:

@@ -12,7 +12,7 @@ from bittrue.graphs.ops import Array, Conv, Lookup, Move, Pool, Shape, Shrink, S
 from bittrue.graphs.program import Program, Requantizer, Step, Tensor
 from bittrue.graphs.rounding import RANDOM_BITS, Rounding
 from bittrue.sim.engine import machine
-from bittrue.sim.engine.jobs import copy_jobs, tile_jobs, transfer_jobs
+from bittrue.sim.engine.jobs import can_translate, copy_jobs, tile_jobs, transfer_jobs, translate_jobs
 from bittrue.sim.engine.machine import Job
 from bittrue.sim.engine.memory import Buffer, Coding, aligned, allocate
 from bittrue.sim.engine.products import most_passes
@@ -68,11 +68,12 @@ class Schedule:
         for number, (source, buffer) in enumerate(zip(program.inputs, self.inputs, strict=True)):
             jobs += transfer_jobs(machine.READ, number, buffer, source.port.restore(buffer.places()[None]))
         for step, inputs, output, first_channel in tasks:
-            jobs += (
-                copy_jobs(step.op, inputs, output)
-                if isinstance(step.op, Move)
-                else tile_jobs(step, inputs, output, isa, first_channel)
-            )
+            if isinstance(step.op, Move):
+                jobs += copy_jobs(step.op, inputs, output)
+            elif can_translate(step, inputs[0]):
+                jobs += translate_jobs(step, inputs[0], output)
+            else:
+                jobs += tile_jobs(step, inputs, output, isa, first_channel)
         for number, buffer in enumerate(self.outputs.values(), len(self.inputs)):
             jobs += transfer_jobs(machine.WRITE, number, buffer, buffer.places())
         self.jobs = np.array([self._link(job) for job in jobs], machine.JOB)
