@@ -7,14 +7,13 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property, partial
 
-import numpy as np
-
 from bittrue.graphs.errors import InputError
 from bittrue.graphs.ops import Conv, Lookup, Move, Pool, Product, Shrink, Transform, is_fixed
 from bittrue.graphs.program import Program, Step
 from bittrue.hdl.arithmetic import Factor, code_bits, code_shape
 from bittrue.hdl.datapath import group_size
 from bittrue.hdl.external import Feed
+from bittrue.hdl.latency import predict_latency
 from bittrue.hdl.memories import Fifo, Image
 from bittrue.hdl.ports import axis_ports
 from bittrue.hdl.reloading import MisfitError, require_fit, require_same_structure, with_room
@@ -166,11 +165,7 @@ class Design:
         """Cycles from the first input value of a lone frame to its last output value, both counted."""
         if self.options.unroll:
             return sum(stage.latency for stage in self.stages) + 1
-        times = {source.tensor.name: np.arange(source.tensor.size) for source in self.program.inputs}
-        for stage in self.stages:
-            fifos = zip(self.fifo_depths[stage], stage.inputs, strict=True)
-            times[stage.step.name] = stage.departures([times[x.name] + Fifo.LATENCY * bool(n) for n, x in fifos])
-        return max(int(times[port.tensor][-1]) for port in self.program.outputs) + 1
+        return predict_latency(self.program, self.fifo_depths)
 
 
 def plan(

@@ -74,6 +74,11 @@ class Stage(ABC):
         """The cycle in which each value of a lone frame leaves, from those in which the inputs' values arrive."""
 
     @property
+    def reaches(self) -> Sequence[Array]:
+        """For each input, and each value of the output, the last value that can be taken before work on that begins."""
+        return [np.arange(self.step.output.size)] * len(self.inputs)
+
+    @property
     def queue_depth(self) -> int:
         return 2 * self.burst + math.ceil((self.latency + HANDSHAKE) * self.burst / self.spacing)
 

@@ -88,6 +88,10 @@ class ButterflyStage(Stage):
         bits = sum(shape.width for _, shape in self._levels)
         return {"lut": 3 * bits, "control": sum(5 * distance.bit_length() for distance, _ in self._levels)}
 
+    @property
+    def reaches(self) -> Sequence[Array]:
+        return [np.arange(self.step.output.size) + sum(distance + _RESULTS + 2 for distance, _ in self._levels)]
+
     def departures(self, arrivals: Sequence[Array]) -> Array:
         [times] = arrivals
         for distance, _ in self._levels:

@@ -85,6 +85,11 @@ class MoveStage(Stage):
     def images(self, step: Step) -> dict[str, Image]:
         return super().images(step) | self.order.named(f"{self.name}_order")
 
+    @property
+    def reaches(self) -> Sequence[Array]:
+        places = np.arange(self.step.output.size)
+        return [np.append(r.floors, r.tensor.size)[r.places.searchsorted(places)] + r.capacity - 1 for r in self.rings]
+
     def departures(self, arrivals: Sequence[Array]) -> Array:
         available = np.zeros(self.step.output.size, np.int64)
         for ring, times in zip(self.rings, arrivals, strict=True):

@@ -116,6 +116,10 @@ class TransformStage(Stage):
         matrix = self._matrix.refilled(self._entries(step)) if self.multiplies else self._matrix
         return super().images(step) | matrix.named(f"{self.name}_matrix")
 
+    @property
+    def reaches(self) -> Sequence[Array]:
+        return [np.arange(self.step.output.size) // (self.outputs * self.inner) * self.line + self.capacity - 1]
+
     def departures(self, arrivals: Sequence[Array]) -> Array:
         last_slabs = arrivals[0].reshape(-1, self.length, self.inner)[:, -1:]
         available = last_slabs.repeat(self.outputs, axis=1).ravel() + 1

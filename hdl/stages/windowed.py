@@ -148,6 +148,11 @@ class WindowedStage(Stage):
         weights = [(self.sweep.window_cycles, self.weight_bits)] if self.is_conv and not self.feed else []
         return [*super().roms, *self.by_lane.roms, *weights]
 
+    @property
+    def reaches(self) -> Sequence[Array]:
+        corners = np.maximum.accumulate(self.sweep.geometry.corners)
+        return [corners.repeat(self.step.shape[2]) + self.buffering.capacity - 1]
+
     def departures(self, arrivals: Sequence[Array]) -> Array:
         s, g = self.sweep, self.sweep.geometry
         starts = earliest_starts(arrivals[0][g.needs] + 2, s.start(np.arange(g.corners.size)))

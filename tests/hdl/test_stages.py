@@ -13,7 +13,7 @@ from bittrue.graphs.ports import Port
 from bittrue.graphs.program import Program
 from bittrue.hdl.planner import plan
 from tests.hdl.circuits import SAME, add, constant, conv, move, residual, small_cnn, step, verify
-from tests.programs import KINDS, program_of, programs, source
+from tests.programs import ALL_KINDS, KINDS, program_of, programs, source
 
 
 @pytest.mark.parametrize("kinds", [KINDS, ("conv", "grouped", "depthwise", "dense"), ("move", "sum", "max", "conv")])
@@ -23,6 +23,29 @@ def test_random_programs(kinds, data):
     program = data.draw(programs(kinds, max_size=6, max_channels=10))
     with tempfile.TemporaryDirectory() as folder:
         verify(program, folder, data.draw(st.integers(12, 60)))
+
+
+@settings(max_examples=12, phases=[Phase.generate])
+@given(programs(ALL_KINDS[len(KINDS) :], max_steps=3, max_size=8, max_channels=4, exotic=True), st.integers(0, 12))
+def test_random_filters_series_and_transforms_in_every_format(program, spare):
+    with tempfile.TemporaryDirectory() as folder:
+        verify(program, folder, plan(program).minimum + spare)
+
+
+def test_latency_allows_for_a_branch_that_holds_up_another(tmp_path):
+    x = source((8, 6, 2), "s8")
+    slow = conv("slow", x.tensor, 4, Window())
+    turned = move("turned", lambda a: a[::-1], x.tensor)
+    design, run = verify(program_of([x], slow, turned, conv("late", turned.output, 4, Window())), tmp_path, 2)
+    assert design.latency_cycles == pytest.approx(run.latency_cycles, rel=0.01)
+
+
+@pytest.mark.parametrize(("groups", "outputs"), [(5, 10), (3, 3)])
+def test_groups_are_taken_abreast(tmp_path, groups, outputs):
+    x = source((4, 3, 15), "s8")
+    program = program_of([x], conv("c", x.tensor, outputs, groups=groups))
+    assert plan(program, multipliers=30).foldings[0].sweep.abreast == groups
+    verify(program, tmp_path, 30, frames=3)
 
 
 @pytest.mark.parametrize("multipliers", [2, 5, 7, 13, 40])
