@@ -66,7 +66,7 @@ def test_a_fixed_filter_has_no_multiplier_and_no_rom(tmp_path, filters, channels
     x = source((4, 3, channels), "s8")
     design, run = verify(program_of([x], fixed(x.tensor, filters)), tmp_path, 0, frames=3)
     assert (run.cycles_per_frame, run.latency_cycles) == (design.cycles_per_frame, design.latency_cycles)
-    assert not list(tmp_path.glob("rtl/*.hex"))
+    assert design.resources.dsp == 0 and not list(tmp_path.glob("rtl/*.hex"))
     assert " * " not in (tmp_path / "rtl/network_top.v").read_text()
 
 
