@@ -10,6 +10,7 @@ from bittrue.graphs.program import Step
 from bittrue.graphs.rounding import Rounding
 from bittrue.sim.engine import machine
 from bittrue.sim.engine.constants import can_sweep, fits_32_bits, for_sweeps, for_tiles
+from bittrue.sim.engine.folding import best_fold, folded
 from bittrue.sim.engine.machine import Job
 from bittrue.sim.engine.memory import Buffer
 from bittrue.sim.engine.products import loops, products
@@ -82,8 +83,10 @@ def tile_jobs(
     step: Step, inputs: Sequence[Buffer], output: Buffer, isa: InstructionSet, first_channel: int = 0
 ) -> Iterator[Job]:
     """Any other step. Its inputs' borders are filled first, since other tensors have used their space."""
+    fold = best_fold(step, isa.lanes) if step.shape == output.shape else 1
+    step = folded(step, fold)
     op, x = step.op, inputs[0]
-    window = op.window if isinstance(op, Conv | Pool) else Window()
+    window = op.window if isinstance(op, Conv | Pool) else Window(stride=(1, fold))
     takes_maximum = isinstance(op, Pool) and op.kind == "max"
     if any(window.pads):
         yield from _fill(x, x.border_runs(window.pads), 0 if takes_maximum else -x.coding.base)
@@ -117,7 +120,7 @@ def tile_jobs(
         job |= {"draws": in_tiles(samples, indices), "seed": seed, "layer": layer}
     if isinstance(op, Shrink):
         job["lookup"] = in_tiles(*(column for pair in zip(op.gains, op.thresholds, strict=True) for column in pair))
-    targets = samples * output.sample_stride + output.pixels(*map(np.arange, step.shape[:2]))
+    targets = samples * output.sample_stride + output.pixels(np.arange(step.shape[0]), np.arange(step.shape[1]) * fold)
     yield (
         job
         | constants

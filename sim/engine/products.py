@@ -11,6 +11,7 @@ import numpy as np
 from bittrue.graphs.ops import Array, Conv, Pool, Sum, Transform
 from bittrue.graphs.program import Step
 from bittrue.sim.engine import machine
+from bittrue.sim.engine.folding import MOST_CHANNELS
 from bittrue.sim.engine.machine import Job
 from bittrue.sim.engine.memory import Buffer
 from bittrue.sim.engine.tiles import SIGN_BIT
@@ -36,7 +37,7 @@ def most_passes(step: Step) -> int:
     if isinstance(op, Transform):
         return op.size  # room for two lines
     taps = op.weights[0].size if isinstance(op, Conv) else math.prod(op.window.kernel) if isinstance(op, Pool) else 1
-    return 32 * len(step.inputs) * (taps // _SAFE_TAPS + 1)
+    return 32 * len(step.inputs) * (taps * min(step.shape[1], MOST_CHANNELS) // _SAFE_TAPS + 1)
 
 
 def loops(blocks: Sequence[tuple[int, ...]], passes: Sequence[tuple[int, ...]], taps: Sequence[Array]) -> Job:
