@@ -5,6 +5,7 @@ import io
 import re
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass, fields, replace
+from functools import partial
 from pathlib import Path
 from typing import Any, Unpack
 
@@ -22,7 +23,7 @@ from bittrue.quantization import Job, Options, check_destination, prepare, save
 from bittrue.sim.metrics import Interval, Number
 from bittrue.sim.search import search_groups, search_layers
 from bittrue.sim.trials import Bench, Trials, digest, score
-from bittrue.simulation import Simulation, batches, check_report, evaluate, notes_on
+from bittrue.simulation import Simulation, batches, check_backend, check_report, evaluate, golden_for, notes_on
 
 _SCHEME_WIDTHS = {"minifloat": range(2, 33), "pow2": range(2, 9)}
 _CSV_HEADER = ("scheme", "bits", "metric", "float", "quantized", "drop", "drop_low", "drop_high", "mean_weight_bits")
@@ -72,6 +73,7 @@ def sweep(
     scheme: Sequence[str] | str | None = None,
     labels: PathLike | Array | None = None,
     limit: int | None = None,
+    backend: str = "fast",
     scheduler: str | None = None,
     csv: PathLike | None = None,
     plot: PathLike | None = None,
@@ -86,9 +88,10 @@ def sweep(
     if plot:
         charts.check_kind(Path(plot))
     widths = _read_widths(bits)
+    check_backend(backend, here=not scheduler)
     job = prepare(model, calib, Options(**options), data, labels, limit)  # type: ignore[typeddict-item]
     schemes = scheme.lower().split(",") if isinstance(scheme, str) else list(scheme or [job.plan.scheme or "dynamic"])
-    result = sweep_job(job, job.scored, widths, list(SCHEMES) if schemes == ["all"] else schemes, scheduler)
+    result = sweep_job(job, job.scored, widths, list(SCHEMES) if schemes == ["all"] else schemes, scheduler, backend)
     if csv:
         with replacing(Path(csv)) as scratch:
             scratch.write_text(_as_csv(result))
@@ -98,7 +101,12 @@ def sweep(
 
 
 def sweep_job(
-    job: Job, indices: Array, widths: Sequence[int], schemes: Sequence[str], scheduler: str | None = None
+    job: Job,
+    indices: Array,
+    widths: Sequence[int],
+    schemes: Sequence[str],
+    scheduler: str | None = None,
+    backend: str = "fast",
 ) -> Sweep:
     settings = [(name.strip(), bits) for name in schemes for bits in widths if bits in _SCHEME_WIDTHS.get(name, WIDTHS)]
     if not settings:
@@ -108,7 +116,7 @@ def sweep_job(
         Plan.of(replace(job.plan, scheme=None), bits=bits, scheme=None if name == "dynamic" else name)
         for name, bits in settings
     ]
-    with Trials(_bench(job, indices), scheduler) as trials:
+    with Trials(_bench(job, indices, backend), scheduler) as trials:
         results = trials.run(score, plans, "Sweeping")
     keys = [field.name for field in fields(Point)[2:]]
     points = [
@@ -130,6 +138,7 @@ def search(
     strategy: str = "layers",
     labels: PathLike | Array | None = None,
     limit: int | None = None,
+    backend: str = "fast",
     scheduler: str | None = None,
     report: PathLike | None = None,
     **options: Unpack[Options],
@@ -149,19 +158,20 @@ def search(
     if output:
         check_destination(output, options.get("plan"))
     check_report(report)
+    check_backend(backend)
     job = prepare(model, calib, options, data, labels, limit)
     shuffled = np.random.default_rng([job.plan.seed, 1]).permutation(job.scored)
     choosing, rest = (np.sort(half) for half in np.array_split(shuffled, 2))
     if not rest.size:
         raise InputError("A search needs samples both to choose on and to report on. Give more.")
-    with Trials(bench := _bench(job, choosing), scheduler) as trials:
+    with Trials(bench := _bench(job, choosing, backend), scheduler) as trials:
         found = (
             search_layers(trials, job.plan, max_drop, minimize)
             if strategy == "layers"
             else search_groups(trials, job.plan, max_drop)
         )
     program = job.having_seen(replace(job, plan=found.plan).program, bench.samples)
-    result = evaluate(job, program, rest, report=report)
+    result = evaluate(job, program, rest, backend=backend, report=report)
     if output:
         save(program, output, options.get("plan"))
     met = found.within_budget and result.drop is not None and result.drop <= max_drop
@@ -190,7 +200,7 @@ def _why_not_met(within_budget: bool, margin: float, max_drop: float) -> str:
     return f"Even the widest formats miss the budget, with a margin of {margin:.2g} for sampling error. {remedy}"
 
 
-def _bench(job: Job, indices: Array) -> Bench:
+def _bench(job: Job, indices: Array, backend: str) -> Bench:
     """With the samples and the float outputs in memory, since they are used again and again."""
     if not (job.quantizer and job.reference and job.data):
         raise InputError("A Program's widths are already chosen. Give the ONNX file.")
@@ -214,8 +224,10 @@ def _bench(job: Job, indices: Array) -> Bench:
         *joined.values(),
         indices,
         truth,
+        backend,
     )
-    bench = Bench(graph, calibration, joined, indices, truth, outputs, key, job.threads)
+    executor = None if backend == "fast" else partial(golden_for, backend)
+    bench = Bench(graph, calibration, joined, indices, truth, outputs, executor, key, job.threads)
     vars(bench)["quantizer"] = job.quantizer  # it may have calibrated already
     return bench
 

@@ -11,7 +11,7 @@ import numpy as np
 from threadpoolctl import threadpool_limits
 
 from bittrue.data import Data
-from bittrue.golden import Golden
+from bittrue.golden.model import Golden, open_gpu
 from bittrue.graphs.files import PathLike, check_replaceable
 from bittrue.graphs.ops import Array
 from bittrue.graphs.plan import Plan, check_known
@@ -63,11 +63,11 @@ def simulate(
     **options: Unpack[Options],
 ) -> Simulation:
     """Run `data` bit for bit and score it. `outputs` names an `.npz` file, which gets a row for each sample."""
-    check_known(backend, ("fast", "golden"), "backend")
+    check_backend(backend)
     check_report(report)
     with writing_outputs(outputs) if outputs else nullcontext() as keep:
         job = prepare(model, calib, options, data, labels, limit)
-        return evaluate(job, job.program, job.scored, golden=backend == "golden", keep=keep, report=report)
+        return evaluate(job, job.program, job.scored, backend=backend, keep=keep, report=report)
 
 
 def evaluate(
@@ -75,14 +75,15 @@ def evaluate(
     program: Program,
     scored: Array,
     *,
-    golden: bool = False,
+    backend: str = "fast",
     keep: Callable[[Mapping[str, Array]], None] | None = None,
     report: PathLike | None = None,
 ) -> Simulation:
     """Score a Program on some of the job's data. `keep` is given the outputs of all that the job covers."""
     assert job.data
     simulator, scorer, overlap = Simulator(program, job.threads), Scorer(program, job.data.contents.classes), 0
-    executor, simulator.records = Golden(program) if golden else simulator, {}
+    executor, simulator.records = simulator if backend == "fast" else golden_for(backend, program), {}
+    counts_apart = executor is not simulator and not all(step.is_exact for step in program.steps)
     run = job.covered if keep else scored
     calibration = job.quantizer.calibration(Plan.parse(program.plan)) if job.quantizer else None
     with threadpool_limits(job.threads):
@@ -90,6 +91,8 @@ def evaluate(
             for indices in batches(job, run):
                 samples = job.data.samples(indices)
                 results = executor.run(samples, indices)
+                if counts_apart:
+                    simulator.run(samples, indices)  # only the fast engine counts overflows
                 advance(len(indices))
                 if keep:
                     keep(results)
@@ -128,6 +131,17 @@ def evaluate(
 
         write_report(Path(report), job, program, scored, result)
     return result
+
+
+def check_backend(backend: str, known: tuple[str, ...] = ("fast", "golden", "cuda"), here: bool = True) -> None:
+    """Before any long work. Unless it is to run `here`, no GPU is looked for."""
+    check_known(backend, known, "backend")
+    if backend == "cuda" and here:
+        open_gpu()
+
+
+def golden_for(backend: str, program: Program) -> Golden:
+    return Golden(program, "cuda" if backend == "cuda" else "cpu")
 
 
 def check_report(report: PathLike | None) -> None:

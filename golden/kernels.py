@@ -2,7 +2,7 @@
 
 Each kernel computes the output values `first`, `first + stride`, ... and allocates nothing, so that numba can compile
 this one source for a CPU (0, 1) and for a grid of CUDA threads. Tensors are int64 (samples, height, width, channels).
-This file, wide_kernels.py, limbs.py and runner.py import only numpy and numba, and run on Python 3.8 with numba 0.58.
+All that goes to a Jetson, as jetson/packing.py lists it, needs only numpy and numba 0.58, and runs on Python 3.8.
 """
 
 from __future__ import annotations
@@ -46,10 +46,10 @@ def cell(window: Codes, axis: int, position: int, tap: int) -> Any:
 
 
 @helper
-def _divide(value: int, bits: int, rounding: int) -> int:
+def divide(value: int, bits: int, rounding: int) -> int:
     """value / 2**bits, rounded."""
     step = 1 << bits
-    below = value // step
+    below = value >> bits
     rest = value - below * step
     if rest == 0 or rounding == FLOOR:
         return below
@@ -70,6 +70,17 @@ def _divide(value: int, bits: int, rounding: int) -> int:
     if rounding == INWARD:
         return toward_zero
     return below if below % 2 == 0 else above
+
+
+def clear(first: int, stride: int, out: Codes) -> None:
+    """Like the next, it takes flat tensors."""
+    for i in range(first, out.size, stride):
+        out[i] = 0
+
+
+def convert(first: int, stride: int, out: Codes, x: Codes) -> None:
+    for i in range(first, out.size, stride):
+        out[i] = x[i]
 
 
 def conv(first: int, stride: int, out: Codes, x: Codes, weights: Codes, window: Codes, groups: int) -> None:
@@ -120,21 +131,39 @@ def lookup(first: int, stride: int, out: Codes, x: Codes, table: Codes, first_co
 
 
 @helper
+def next_coefficient(t: Any, u: Any, before: Any, fraction: int) -> Any:
+    """U[j+1] from U[j] and U[j-1]."""
+    return divide(2 * t * u - (before << fraction), fraction, EVEN)
+
+
+@helper
+def series_point(code: Any, segments: int, settings: Codes) -> tuple[Any, Any]:
+    """A code's segment, and its place there from -1 to 1."""
+    fraction, length = settings[1], 1 << settings[3]
+    place = min(max(code - settings[2], 0), segments * length - 1)
+    return place // length, (2 * (place % length) + 1 - length) * ((1 << fraction) // length)
+
+
+@helper
+def series_value(total: Any, settings: Codes) -> Any:
+    return min(max(divide(total, settings[4], EVEN), settings[5]), settings[6])
+
+
+@helper
 def _chebyshev_lane(t: int, j: int, newest: int, older: int, fraction: int) -> int:
     """U[j] * newest - U[j-1] * older"""
     before, u = 1 << fraction, 2 * t
     for _ in range(j - 1):
-        before, u = u, _divide(2 * t * u - (before << fraction), fraction, EVEN)
-    return _divide(u * newest - before * older, fraction, EVEN)
+        before, u = u, next_coefficient(t, u, before, fraction)
+    return divide(u * newest - before * older, fraction, EVEN)
 
 
 def series(first: int, stride: int, out: Codes, x: Codes, coefficients: Codes, settings: Codes) -> None:
     """`settings` has lanes, fraction, first code, segment bits, shift, low and high."""
-    lanes, fraction, length = settings[0], settings[1], 1 << settings[3]
+    lanes, fraction = settings[0], settings[1]
     for i in range(first, out.size, stride):
         n, row, column, channel = locate(i, out)
-        place = min(max(int(x[n, row, column, channel]) - settings[2], 0), len(coefficients) * length - 1)
-        segment, t = place // length, (2 * (place % length) + 1 - length) * ((1 << fraction) // length)
+        segment, t = series_point(int(x[n, row, column, channel]), len(coefficients), settings)
         older, newest = 1 << fraction, t
         seeds = older, newest
         total = coefficients[segment, 0] * older + coefficients[segment, 1] * newest
@@ -144,7 +173,7 @@ def series(first: int, stride: int, out: Codes, x: Codes, coefficients: Codes, s
                 seeds = older, newest
             older, newest = newest, _chebyshev_lane(t, lane, seeds[1], seeds[0], fraction)
             total += coefficients[segment, k] * newest
-        out[n, row, column, channel] = min(max(_divide(total, settings[4], EVEN), settings[5]), settings[6])
+        out[n, row, column, channel] = series_value(total, settings)
 
 
 @helper
@@ -197,5 +226,5 @@ def requantize(
         total = out[n, row, column, channel] + broadcast(bias, row, column, channel)
         value = total * broadcast(multiplier, row, column, channel) + broadcast(offset, row, column, channel)
         out[n, row, column, channel] = min(
-            max(_divide(value, broadcast(shift, row, column, channel), rounding), low), high
+            max(divide(value, broadcast(shift, row, column, channel), rounding), low), high
         )

@@ -168,5 +168,5 @@ def to_float(number: Codes, shift: int) -> float:
     sign, total = take_sign(number), 0.0
     for i in range(len(number)):
         if number[i]:
-            total += math.ldexp(float(number[i]), BITS * i - shift)
+            total += math.ldexp(float(number[i]), int(BITS * i - shift))
     return sign * total

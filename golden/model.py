@@ -1,19 +1,28 @@
 """A Program as calls of the golden kernels."""
 
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager, nullcontext
+from importlib.util import find_spec
+from typing import TYPE_CHECKING
 
 import numpy as np
 
 from bittrue.golden import kernels, limbs, runner
+from bittrue.golden.tuning import series_settings, tuned_calls
 from bittrue.graphs.chebyshev import Series
+from bittrue.graphs.errors import InputError
 from bittrue.graphs.formats import Format, Minifloat
-from bittrue.graphs.ops import Array, Conv, Lookup, Move, Pool, Product, Shrink, Sum, Transform, Window
+from bittrue.graphs.ops import Array, Conv, Lookup, Move, Pool, Product, Shape, Shrink, Sum, Transform, Window
+from bittrue.graphs.plan import check_known
 from bittrue.graphs.program import Program, Step
 from bittrue.graphs.rounding import Rounding
-from bittrue.graphs.samples import Samples, frame_numbers
+from bittrue.graphs.samples import Samples, count_samples, frame_numbers
 
-_BATCH_VALUES = 2**22
+if TYPE_CHECKING:
+    from bittrue.golden.gpu import Gpu
+
+_CPU_BYTES = 2**26
 _SPARE_BITS = 3 * limbs.BITS  # for the sign, for rounding up, and because a term is added in whole limbs
 
 _Call = tuple[str, tuple[str, ...], tuple[object, ...]]
@@ -21,21 +30,26 @@ _Rules = tuple[list[int], list[list[int]]]
 
 
 class Golden:
-    """The reference executor: slow, plain, and sharing no arithmetic with the fast engine or the hardware.
+    """The reference executor: plain, and sharing no arithmetic with the fast engine or the hardware.
 
-    `frames` numbers the samples for stochastic rounding: the first one's number, or each one's.
+    The `device` is `cpu` or `cuda`. On CUDA, fixed point goes through the `tuned` kernels, and one thread at a time may
+    use it. `frames` numbers the samples for stochastic rounding: the first one's number, or each one's.
     """
 
-    def __init__(self, program: Program) -> None:
-        self.program = program
-        self._calls = [call for step in program.steps for call in (_plain if _is_plain(step) else _wide)(step)]
+    def __init__(self, program: Program, device: str = "cpu", tuned: bool = True) -> None:
+        check_known(device, ("cpu", "cuda"), "device")
+        self.program, gpu = program, open_gpu() if device == "cuda" else None
+        calls = list_calls(program, tuned and gpu is not None and gpu.has_dp4a)
+        self._faults = gpu_faults if gpu else nullcontext
+        with self._faults():
+            self.network = runner.Network(calls, input_shapes(program), gpu or runner.Cpu())
+        self.batch_size = max((gpu.budget if gpu else _CPU_BYTES) // max(self.network.sample_bytes, 1), 1)
+        # A GPU allocates slowly, so it keeps its buffers. On the CPU, each call has its own.
+        self._kept: dict[int, runner.Batch] | None = {} if gpu else None
 
     def trace_codes(self, inputs: Mapping[str, Array], frames: int | Array = 0) -> dict[str, Array]:
         """Every tensor's values by name, each (samples, height, width, channels), from those of the inputs."""
-        count = len(next(iter(inputs.values())))
-        values = runner.run(self._calls, dict(inputs), frame_numbers(frames, count))
-        tensors = self.program.tensors
-        return {name: np.asarray(values[name], np.float64 if x.is_wide else np.int64) for name, x in tensors.items()}
+        return self._values(inputs, frames, self.program.tensors)
 
     def trace(self, samples: Samples, frames: int | Array = 0) -> dict[str, Array]:
         """Every tensor's values, from raw samples."""
@@ -43,14 +57,68 @@ class Golden:
 
     def run(self, samples: Samples, frames: int | Array = 0) -> dict[str, Array]:
         """The model's outputs by name, as real values in its own layout."""
-        codes = self.program.encode(samples)
-        numbers = frame_numbers(frames, len(next(iter(codes.values()))))
-        batch = max(1, _BATCH_VALUES // sum(tensor.size for tensor in self.program.tensors.values()))
-        parts = [
-            self.program.decode(self.trace_codes({name: x[part] for name, x in codes.items()}, numbers[part]))
-            for part in (slice(start, start + batch) for start in range(0, max(len(numbers), 1), batch))
-        ]
-        return {name: np.concatenate([part[name] for part in parts]) for name in parts[0]}
+        wanted = [port.tensor for port in self.program.outputs]
+        return self.program.decode(self._values(self.program.encode(samples), frames, wanted))
+
+    def _values(self, inputs: Mapping[str, Array], frames: int | Array, wanted: Iterable[str]) -> dict[str, Array]:
+        numbers = frame_numbers(frames, count_samples(inputs))
+        tensors = [self.program.tensors[name] for name in wanted]
+        values = {x.name: np.empty((len(numbers), *x.shape), np.float64 if x.is_wide else np.int64) for x in tensors}
+        with self._faults():
+            for part in (slice(start, start + self.batch_size) for start in range(0, len(numbers), self.batch_size)):
+                batch = self._batch(len(numbers[part]))
+                batch.load({name: x[part] for name, x in inputs.items()}, numbers[part])
+                batch.compute()
+                for name, result in values.items():
+                    result[part] = batch.fetch(name)
+                del batch  # before the next takes its memory
+        return values
+
+    def _batch(self, count: int) -> runner.Batch:
+        kept = {} if self._kept is None else self._kept
+        if count not in kept:
+            kept.clear()
+            kept[count] = runner.Batch(self.network, count)
+        return kept[count]
+
+
+def open_gpu() -> "Gpu":
+    """The CUDA device, or an error that says what is missing."""
+    if not find_spec("numba_cuda"):
+        raise InputError(
+            "The cuda backend needs numba-cuda. Install bittrue with its `cuda` extra, or choose another --backend."
+        )
+    try:
+        from bittrue.golden.gpu import Gpu
+
+        return Gpu()
+    except Exception as error:  # numba's, the bindings' and the loader's share no base class
+        cause = " ".join(str(error).split())[:200].rstrip(".")
+        raise InputError(
+            f"The cuda backend finds no NVIDIA GPU that it can use ({cause}). Check the driver with nvidia-smi, or "
+            "choose another --backend."
+        ) from error
+
+
+@contextmanager
+def gpu_faults() -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        if "OUT_OF_MEMORY" not in str(error):
+            raise
+        raise InputError("The GPU is out of memory. Stop what else uses it, or choose another --backend.") from error
+
+
+def input_shapes(program: Program) -> dict[str, Shape]:
+    return {source.tensor.name: source.tensor.shape for source in program.inputs}
+
+
+def list_calls(program: Program, tuned: bool = False) -> list[runner.Call]:
+    calls: list[runner.Call] = []
+    for step in program.steps:
+        calls += ((tuned and tuned_calls(step)) or _plain(step)) if _is_plain(step) else _wide(step)
+    return calls
 
 
 def _is_plain(step: Step) -> bool:
@@ -121,9 +189,7 @@ def _wide(step: Step) -> Iterator[runner.Call]:
 
 
 def _series(series: Series, names: tuple[str, ...]) -> _Call:
-    iteration = series.iteration
-    settings = [iteration.lanes, iteration.fraction, series.first, series.segment_bits, series.shift]
-    return "series", names, (_int64(series.coefficients), _int64([*settings, series.low, series.high]))
+    return "series", names, (_int64(series.coefficients), series_settings(series))
 
 
 def _moves(move: Move, names: tuple[str, ...]) -> list[_Call]:

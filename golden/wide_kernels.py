@@ -129,8 +129,8 @@ def look_up(first: int, stride: int, out: Codes, x: Codes, table: Codes, first_o
     for i in range(first, out.size, stride):
         n, row, column, channel = locate(i, out)
         size, ordinal = abs(x[n, row, column, channel]), 0
-        while precision and size >= 2**precision:  # each binade has so many codes
-            size, ordinal = size / 2, ordinal + 2 ** (precision - 1)
+        while precision and size >= 1 << precision:  # each binade has so many codes; CUDA's ** is not exact
+            size, ordinal = size / 2, ordinal + (1 << precision - 1)
         ordinal = int(math.copysign(ordinal + size, x[n, row, column, channel]))
         out[n, row, column, channel] = table[ordinal - first_ordinal]
 

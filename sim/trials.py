@@ -10,7 +10,7 @@ from contextlib import ExitStack, suppress
 from dataclasses import asdict, dataclass
 from functools import cache, cached_property, partial
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 from threadpoolctl import threadpool_limits
@@ -21,6 +21,7 @@ from bittrue.graphs.files import cache_folder, replacing
 from bittrue.graphs.graph import Graph
 from bittrue.graphs.ops import Array
 from bittrue.graphs.plan import Plan
+from bittrue.graphs.program import Program
 from bittrue.graphs.progress import notify, progress
 from bittrue.sim.engine import Simulator
 from bittrue.sim.layers import mean_weight_bits
@@ -34,6 +35,10 @@ Task = Callable[["Bench", Plan], Result]
 _CONNECT_SECONDS = 10
 
 
+class Executor(Protocol):
+    def run(self, samples: Mapping[str, Array], frames: Array) -> dict[str, Array]: ...
+
+
 @dataclass(frozen=True, eq=False)
 class Bench:
     """All that a trial needs, so that a worker needs no file. `meant` has the float outputs on `samples`."""
@@ -44,6 +49,8 @@ class Bench:
     frames: Array
     truth: Array | None
     meant: Mapping[str, Array]
+    executor: Callable[[Program], Executor] | None
+    """What runs a Program, if not the fast engine."""
     key: str
     """Stands for all of the above."""
     threads: int | None = None
@@ -80,7 +87,8 @@ def score(bench: Bench, plan: Plan) -> Result:
     """The Task that quantises by a Plan and scores the Program."""
     program = bench.quantizer.program(plan)
     scorer = Scorer(program)
-    scorer.add(bench.truth, Simulator(program, bench.threads).run(bench.samples, bench.frames), bench.meant)
+    executor = bench.executor(program) if bench.executor else Simulator(program, bench.threads)
+    scorer.add(bench.truth, executor.run(bench.samples, bench.frames), bench.meant)
     return asdict(scorer.score()) | {"mean_weight_bits": mean_weight_bits(program)}
 
 

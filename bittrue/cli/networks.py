@@ -30,6 +30,8 @@ if TYPE_CHECKING:
     from bittrue.sim.layers import Layer
     from bittrue.simulation import Simulation
 
+Backend = Annotated[str, typer.Option(help="fast, golden, or cuda: the golden model on a GPU.", metavar="NAME")]
+
 METRICS = {
     "top1": ("Top-1 accuracy", "%", " points"),
     "psnr": ("PSNR", " dB", " dB"),
@@ -114,7 +116,7 @@ def show_simulation(result: "Simulation") -> None:
 def _show_check(result: "Check") -> None:
     say(
         f"{result.mismatches:,} mismatches in {result.values:,} values of {result.samples:,} samples "
-        f"({result.instruction_set} kernels)."
+        f"({result.instruction_set} kernels, against the golden model on {result.device})."
     )
     if first := result.first:
         say(
@@ -138,7 +140,7 @@ def simulate(
     data: Data,
     labels: Labels = None,
     limit: Limit = None,
-    backend: Annotated[str, typer.Option(help="fast or golden.", metavar="NAME")] = "fast",
+    backend: Backend = "fast",
     outputs: Annotated[Path | None, typer.Option(help="Write every sample's outputs here.", metavar="F.npz")] = None,
     report: Report = None,
     **options: Any,
@@ -166,7 +168,7 @@ def check(
     model: Model,
     data: Data,
     limit: Limit = None,
-    backend: Annotated[str, typer.Option(help="golden.", metavar="NAME")] = "golden",
+    backend: Annotated[str, typer.Option(help="golden, or cuda: the same on a GPU.", metavar="NAME")] = "golden",
     **options: Any,
 ) -> "Check":
     """Compare the fast engine with the golden model, on every value of every tensor."""

@@ -7,7 +7,7 @@ import typer
 
 import bittrue
 from bittrue.cli.common import Data, Labels, Limit, Model, ProgramOutput, Report, command, say, say_notes, say_table
-from bittrue.cli.networks import METRICS, show_simulation
+from bittrue.cli.networks import METRICS, Backend, show_simulation
 
 if TYPE_CHECKING:
     from bittrue.exploration import Search, Sweep
@@ -73,6 +73,7 @@ def sweep(
     limit: Limit = None,
     csv: Annotated[Path | None, typer.Option(help="Also write the table here.", metavar="F.csv")] = None,
     plot: Annotated[Path | None, typer.Option(help="Draw it: .png, .svg or .pdf.", metavar="F")] = None,
+    backend: Backend = "fast",
     scheduler: Scheduler = None,
     **options: Any,
 ) -> "Sweep":
@@ -86,6 +87,7 @@ def sweep(
         limit=limit,
         csv=csv,
         plot=plot,
+        backend=backend,
         scheduler=scheduler,
         **options,
     )
@@ -104,6 +106,7 @@ def search(
     labels: Labels = None,
     limit: Limit = None,
     report: Report = None,
+    backend: Backend = "fast",
     scheduler: Scheduler = None,
     **options: Any,
 ) -> "Search":
@@ -114,6 +117,7 @@ def search(
         "labels": labels,
         "limit": limit,
         "report": report,
+        "backend": backend,
         "scheduler": scheduler,
     }
     return bittrue.search(model, data, max_drop=max_drop, output=output, **options)

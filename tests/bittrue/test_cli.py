@@ -66,7 +66,7 @@ def test_unsupported_nodes_and_names_that_would_steer_a_terminal(tmp_path):
         (["simulate", MODEL, "--data", "nan.npy"], "NaN or infinity"),
         (["simulate", MODEL, "--data", "notes.bt"], "not a kind of data"),
         (["simulate", MODEL, *DATA, "--bits", "99"], "from 1 to 32"),
-        (["simulate", MODEL, *DATA, "--backend", "cuda"], "no backend 'cuda'"),
+        (["simulate", MODEL, *DATA, "--backend", "tpu"], "no backend 'tpu'"),
         (["simulate", MODEL, *DATA, "--report", "notes.bt"], "did not write"),
         (["quantize", MODEL, "-o", "p.bt"], "--calib"),
         (["quantize", MODEL, *CALIB, "-o", "notes.bt"], "did not write"),

@@ -1,0 +1,1 @@
+"""What goes to a Jetson, and the readers of what comes back."""
