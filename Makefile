@@ -5,7 +5,7 @@ INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 # One environment holds one CUDA, so the extra follows PyTorch's.
 CUDA_EXTRA := import torch; print("cuda13" if str(torch.version.cuda).startswith("13") else "cuda")
 
-.PHONY: demo setup test lint benchmark
+.PHONY: demo setup test lint benchmark gpu-check
 
 demo: .venv/base
 	$(BIN)/bittrue demo
@@ -23,6 +23,10 @@ lint: setup
 
 benchmark: setup
 	$(BIN)/python -m benchmarks.speed
+
+# It installs nothing. Without .venv, it takes PYTHON as it is.
+gpu-check:
+	$(or $(wildcard $(BIN)/python),$(PYTHON)) -m benchmarks.gpu
 
 $(BIN)/python:
 	$(PYTHON) -m venv .venv

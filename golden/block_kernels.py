@@ -8,9 +8,8 @@ from __future__ import annotations
 from functools import lru_cache
 from typing import TYPE_CHECKING, Any
 
-import numba
+import numba.cuda
 from llvmlite import ir
-from numba import cuda
 from numpy import int32, int64, uint32
 
 from .kernels import EVEN, divide
@@ -19,6 +18,8 @@ from .tuned_kernels import inside, place_window, split, store
 if TYPE_CHECKING:
     from .kernels import Codes
     from .tuned_kernels import Numbers
+
+cuda: Any = numba.cuda  # it makes its names as it is imported, out of the sight of a type checker
 
 THREADS = 128
 SIMULATED = bool(getattr(numba.config, "ENABLE_CUDASIM", False))
@@ -48,7 +49,7 @@ else:
 
         return numba.int32(numba.int32, numba.int32, numba.int32), emit
 
-    dp4a = intrinsic(_dp4a)
+    dp4a = intrinsic(_dp4a)  # type: ignore[assignment]
 
 
 def configure(kernel: str, arguments: tuple[Any, ...]) -> tuple[Any, int] | None:

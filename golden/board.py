@@ -58,12 +58,12 @@ def main(folder: Path) -> None:
     record.update(mode="cpu", kernels="plain")
     if not options.cpu:
         try:
-            from .gpu import SIMULATED, Gpu
+            from .gpu import Gpu
 
             device = gpu = Gpu()
         except Exception as error:  # numba's and the loader's share no base class
             parser.error(f"numba finds no CUDA device ({' '.join(str(error).split())}). See README.md, or add --cpu.")
-        record.update(mode="simulator" if SIMULATED else "cuda", kernels="tuned" if gpu.has_dp4a else "plain")
+        record.update(mode="simulator" if gpu.simulated else "cuda", kernels="tuned" if gpu.has_dp4a else "plain")
     calls = [Call(*_restore(call, arrays)) for call in network["calls"][record["kernels"]]]
     inputs = {name: _restore(codes, arrays) for name, codes in network["inputs"].items()}
     shapes = {name: codes.shape[1:] for name, codes in inputs.items()}

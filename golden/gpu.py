@@ -6,10 +6,8 @@ import warnings
 from functools import lru_cache
 from typing import TYPE_CHECKING, Any, Callable
 
-from numba import cuda
-
 from . import block_kernels, kernels, tuned_kernels, wide_kernels
-from .block_kernels import SIMULATED, THREADS
+from .block_kernels import SIMULATED, THREADS, cuda
 
 if TYPE_CHECKING:
     from .kernels import Codes
@@ -24,7 +22,7 @@ class Gpu:
     """The current device. Creating it raises if there is none. All work goes to the default stream, in order."""
 
     def __init__(self) -> None:
-        context = cuda.current_context()
+        context, self.simulated = cuda.current_context(), SIMULATED
         self.name, self.capability, self.budget = "numba's CUDA simulator", (9, 0), _MAX_BYTES
         """`budget` is the memory that one batch may take."""
         if not SIMULATED:

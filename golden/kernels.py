@@ -46,7 +46,7 @@ def cell(window: Codes, axis: int, position: int, tap: int) -> Any:
 
 
 @helper
-def divide(value: int, bits: int, rounding: int) -> int:
+def divide(value: Any, bits: int, rounding: int) -> Any:
     """value / 2**bits, rounded."""
     step = 1 << bits
     below = value >> bits
@@ -150,7 +150,7 @@ def series_value(total: Any, settings: Codes) -> Any:
 
 
 @helper
-def _chebyshev_lane(t: int, j: int, newest: int, older: int, fraction: int) -> int:
+def _chebyshev_lane(t: int, j: int, newest: int, older: int, fraction: int) -> Any:
     """U[j] * newest - U[j-1] * older"""
     before, u = 1 << fraction, 2 * t
     for _ in range(j - 1):

@@ -18,9 +18,6 @@ if TYPE_CHECKING:
 
     Numbers = tuple[int, ...]
 
-ZERO, ELSEWHERE = -1, -2
-"""Among a move's picks: a value that no input gives, and one that another call writes."""
-
 
 @helper
 def split(a: Any, b: Any) -> tuple[Any, Any]:
@@ -116,23 +113,15 @@ def direct_sum(
 
 
 def direct_move(
-    first: int,
-    stride: int,
-    out: Codes,
-    x: Codes,
-    picks: Codes,
-    size: int,
-    channels: int,
-    scaling: Codes,
-    limits: Numbers,
+    first: int, stride: int, out: Codes, x: Codes, picks: Codes, sizes: Numbers, scaling: Codes, limits: Numbers
 ) -> None:
-    """What one input, of `size` values a sample, contributes."""
-    for i in range(first, out.size, stride):
-        n, place = split(i, picks.size)
-        pick = picks[uint32(place)]
-        if pick != ELSEWHERE:
-            value = int64(0) if pick == ZERO else int64(x[uint32(n * size + pick)])
-            store(out, i, split(place, channels)[1], value, scaling, limits)
+    """What one input contributes. `picks` has places in the output, and under each its place in `x`, or -1."""
+    input_size, output_size, channels = sizes
+    for i in range(first, out.size // output_size * picks.shape[1], stride):
+        n, k = split(i, picks.shape[1])
+        place, pick = picks[0, uint32(k)], picks[1, uint32(k)]
+        value = int64(0) if pick < 0 else int64(x[uint32(n * input_size + pick)])
+        store(out, n * output_size + place, split(place, channels)[1], value, scaling, limits)
 
 
 def direct_lookup(

@@ -4,7 +4,7 @@ import math
 
 import numpy as np
 
-from bittrue.golden import kernels, runner, tuned_kernels
+from bittrue.golden import kernels, runner
 from bittrue.graphs.chebyshev import Series
 from bittrue.graphs.ops import Array, Conv, Lookup, Move, Pool, Sum, Window
 from bittrue.graphs.program import Step, Tensor
@@ -50,9 +50,9 @@ def tuned_calls(step: Step) -> list[runner.Call]:
             sources, places = step.op.sources().ravel(), step.op.index([x.size for x in step.inputs]).ravel() - 1
             calls = []
             for k, source in enumerate(step.inputs):
-                others = np.where((sources < 0) & (k == 0), tuned_kernels.ZERO, tuned_kernels.ELSEWHERE)
-                picks = np.where(sources == k, places, others).astype(np.int32)
-                calls.append(call("direct_move", picks, *_numbers(source.size, channels), reads=(k,)))
+                own = np.flatnonzero(sources.clip(min=0) == k)  # the first input also writes the zeros
+                picks, spans = np.array([own, places[own]], np.int32), _numbers(source.size, sources.size, channels)
+                calls += [call("direct_move", picks, spans, reads=(k,))] if own.size else []
                 places = places - source.size
             return calls
     return []
@@ -89,8 +89,9 @@ def _finish(step: Step, more: Array | int = 0) -> tuple[Array, tuple[int, ...]]:
 
 
 def _suits_dp4a(x: Tensor, weights: Array) -> bool:
-    """Bytes times bytes, whose sum fits 32 bits whatever they are."""
-    return x.high - x.low < 256 and -128 <= weights.min() <= weights.max() < 128 and weights[0].size <= _MAX_BYTE_TERMS
+    """Bytes times bytes, whose sum fits 32 bits whatever they are, and enough of them not to leave a tile empty."""
+    are_bytes = x.high - x.low < 256 and weights.min() >= -128 and weights.max() < 128
+    return bool(are_bytes and weights[0].size <= _MAX_BYTE_TERMS and len(weights) * x.shape[2] >= 4)
 
 
 def _tiled(step: Step, conv: Conv, types: tuple[str, ...]) -> list[runner.Call]:

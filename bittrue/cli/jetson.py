@@ -19,7 +19,7 @@ def _number(value: float | None) -> str | None:
 
 
 def _marked(figure: "Figure | None") -> str | None:
-    return figure and f"{_number(figure.value)} {figure.basis[0]}"
+    return f"{_number(figure.value)} {figure.basis[0]}" if figure else None
 
 
 def _show_packing(result: "Packing") -> None:
@@ -118,7 +118,8 @@ def compare(
 ) -> "Comparison":
     """Check a board's outputs against the simulator, and set its costs beside a circuit's."""
     options |= {"design": design, "design_power": design_power, "clock_mhz": clock, "cosim": cosim, "data": data}
-    return bittrue.compare_jetson(model, runs, **options, **({} if tolerance is None else {"tolerance": tolerance}))
+    options |= {} if tolerance is None else {"tolerance": tolerance}
+    return bittrue.compare_jetson(model, runs, **options)
 
 
 group = typer.Typer(help="Run a model on a Jetson, and compare.", no_args_is_help=True, rich_markup_mode=None)

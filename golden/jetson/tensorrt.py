@@ -63,8 +63,8 @@ def for_tensorrt(program: Program, stamp: str) -> onnx.ModelProto:
 
     names = {value.name: input_name(number) for number, value in enumerate(graph.input)}
     names |= {value.name: output_name(number, stamp) for number, value in enumerate(graph.output)}
-    for value in (*graph.input, *graph.output):
-        value.name, value.type.tensor_type.shape.dim[0].dim_value = names[value.name], 1
+    for port in (*graph.input, *graph.output):
+        port.name, port.type.tensor_type.shape.dim[0].dim_value = names[port.name], 1
     for ends in (ends for node in nodes for ends in (node.input, node.output)):
         ends[:] = [names.get(name, name) for name in ends]
     read = {name for node in nodes for name in node.input}

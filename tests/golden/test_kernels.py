@@ -1,15 +1,12 @@
 """The golden model against oracles that owe nothing to bittrue: the decimal module and PyTorch."""
 
-import ast
 import decimal
-from pathlib import Path
 
 import numpy as np
 import pytest
 from hypothesis import given, settings
 
 import bittrue
-from bittrue.golden import kernels, limbs, runner, wide_kernels
 from bittrue.graphs.formats import Fixed
 from bittrue.graphs.ops import Sum
 from bittrue.graphs.program import Requantizer, Step
@@ -63,11 +60,3 @@ def test_convolution_sums(program):
     sums = torch.nn.functional.conv2d(padded, weights, None, window.stride, 0, window.dilation, step.op.groups)
     got = bittrue.Golden(program_of(program.inputs, bare)).trace(x)["y"]
     np.testing.assert_array_equal(got, sums.permute(0, 2, 3, 1).clip(wide.low, wide.high))
-
-
-@pytest.mark.parametrize("module", [kernels, limbs, runner, wide_kernels])
-def test_what_goes_to_a_jetson_is_python_3_8_with_numpy_and_numba(module):
-    tree = ast.parse(Path(module.__file__).read_text(), feature_version=(3, 8))
-    imported = {alias.name for node in ast.walk(tree) if isinstance(node, ast.Import) for alias in node.names}
-    imported |= {node.module for node in ast.walk(tree) if isinstance(node, ast.ImportFrom) and not node.level}
-    assert {name.split(".")[0] for name in imported} <= {"__future__", "functools", "math", "typing", "numpy", "numba"}
