@@ -99,8 +99,8 @@ def approximate(
     labels: PathLike | Array | None = None,
     limit: int | None = None,
     shape: Sequence[int] | str | None = None,
-    epochs: int = 5,
-    learning_rate: float = 0.02,
+    epochs: int | None = None,
+    learning_rate: float | None = None,
     **options: Unpack[Options],
 ) -> Approximation:
     """Rewrite convolutions with degrees below `order`, by the `method` basis or chebnet, and write ONNX to `output`.
@@ -114,6 +114,9 @@ def approximate(
         check_known(name, Options.__annotations__, "option")
     if not 1 <= order <= MAX_ORDER:
         raise InputError(f"--order is {order}. Give 1 to {MAX_ORDER}.")
+    if train is None and (epochs, learning_rate) != (None, None):
+        raise InputError("--epochs and --learning-rate are for fine-tuning. Give its samples with --train.")
+    epochs, learning_rate = 5 if epochs is None else epochs, 0.02 if learning_rate is None else learning_rate
     if train is not None:
         check_training(epochs, learning_rate)
     if data is None and (labels is not None or limit is not None):

@@ -62,7 +62,7 @@ def train_automap(
     size: int = 64,
     noise: float = 0.1,
     keep: float = 0.75,
-    epochs: int = 5,
+    epochs: int = 8,
     learning_rate: float = 0.04,
     seed: int = 0,
     threads: int | None = None,

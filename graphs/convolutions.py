@@ -1,6 +1,6 @@
 """The convolutions of an ONNX model, as the importer reads them, and edits to the model that replace them."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -135,10 +135,10 @@ def read_convolutions(
 
 
 class Patch:
-    """ONNX nodes and constants to stand in one convolution's place. New values have names that are not `taken`."""
+    """ONNX nodes and constants to stand in one convolution's place. New names are added to those `taken`."""
 
-    def __init__(self, layer: Convolution, opset: int, taken: Iterable[str], dtype: int | None = None) -> None:
-        self.layer, self.opset, self.taken, self.dtype = layer, opset, set(taken), dtype or layer.dtype
+    def __init__(self, layer: Convolution, opset: int, taken: set[str], dtype: int | None = None) -> None:
+        self.layer, self.opset, self.taken, self.dtype = layer, opset, taken, dtype or layer.dtype
         self.nodes: list[onnx.NodeProto] = []
         self.constants: list[onnx.TensorProto] = []
 
@@ -171,7 +171,7 @@ def names_in(model: onnx.ModelProto) -> set[str]:
     return given | {name for node in graph.node for name in (node.name, *node.output)}
 
 
-def with_weights(layer: Convolution, weights: Array, bias: Array, taken: Iterable[str]) -> Patch:
+def with_weights(layer: Convolution, weights: Array, bias: Array, taken: set[str]) -> Patch:
     patch = Patch(layer, 0, taken)
     patch.nodes.append(node := onnx.NodeProto())
     node.CopyFrom(layer.proto)

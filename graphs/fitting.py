@@ -102,7 +102,7 @@ class Fit:
         return responses.reshape(*responses.shape[:2], -1, responses.shape[-1])[:, :, ::down, ::across]
 
     def _patch(self) -> Patch:
-        return Patch(self.layer, _OPSET, [*self.layer.proto.input, *self.layer.proto.output], onnx.TensorProto.FLOAT)
+        return Patch(self.layer, _OPSET, {*self.layer.proto.input, *self.layer.proto.output}, onnx.TensorProto.FLOAT)
 
     def _alone(self, patch: Patch, output: str) -> onnx.ModelProto:
         """The patch as a model of its own."""

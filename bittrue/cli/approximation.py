@@ -13,8 +13,7 @@ if TYPE_CHECKING:
     from bittrue.approximation import Approximation
     from bittrue.automap import Automap
 
-Epochs = Annotated[int, typer.Option(help="Passes over the training samples.", metavar="N")]
-Rate = Annotated[float, typer.Option(help="As a share of the size of each layer's weights.", metavar="RATE")]
+_EPOCHS, _RATE = "Passes over the training samples.", "As a share of the size of each layer's weights."
 Seed = Annotated[int, typer.Option(help="Sets every random choice.", metavar="N")]
 Threads = Annotated[int | None, typer.Option(help="Default: all cores.", metavar="N", show_default=False)]
 CalibSamples: Any = _QUANTIZING["calib_samples"]
@@ -84,8 +83,8 @@ def approximate(
     labels: Labels = None,
     limit: Limit = None,
     shape: Annotated[str | None, typer.Option(help="One sample's shape, if it is free.", metavar="C,H,W")] = None,
-    epochs: Epochs = 5,
-    learning_rate: Rate = 0.02,
+    epochs: Annotated[int | None, typer.Option(help=f"{_EPOCHS} Default 5.", metavar="N")] = None,
+    learning_rate: Annotated[float | None, typer.Option(help=f"{_RATE} Default 0.02.", metavar="RATE")] = None,
     calib_samples: CalibSamples = None,
     scale: Scale = None,
     mean: Mean = None,
@@ -108,8 +107,8 @@ def automap(
     size: Annotated[int, typer.Option(help="The images' side.", metavar="N")] = 64,
     noise: Annotated[float, typer.Option(help="Deviation in k-space, for images with a peak of 1.", metavar="S")] = 0.1,
     keep: Annotated[float, typer.Option(help="The share of k-space's rows that is sampled.", metavar="SHARE")] = 0.75,
-    epochs: Epochs = 5,
-    learning_rate: Rate = 0.04,
+    epochs: Annotated[int, typer.Option(help=_EPOCHS, metavar="N")] = 8,
+    learning_rate: Annotated[float, typer.Option(help=_RATE, metavar="RATE")] = 0.04,
     seed: Seed = 0,
     threads: Threads = None,
 ) -> "Automap":

@@ -201,6 +201,15 @@ def test_a_model_can_be_approximated_again_and_keeps_its_free_sizes(output, tmp_
     assert agreement(new, model, {"x": net.random(2, 2, 13, 7)}) > 100
 
 
+def test_layers_may_share_a_name_and_their_weights(output):
+    net = Net()
+    weights = net.Identity(net.random(2, 2, 3, 3))
+    model = net.model(net.Conv(net.Conv(net.input(2, 7, 7), weights, name="same"), weights, name="same"))
+    new = rewritten(model, output, order=5)[1]
+    model.graph.node[-1].name = "other"  # for onnxruntime
+    assert agreement(new, model, net.samples()) > 100
+
+
 def test_half_precision_and_computed_weights(output):
     net = Net()
     weights = net.Transpose(net.Cast(net.random(3, 3, 4, 4), to=onnx.TensorProto.FLOAT16), perm=[3, 2, 0, 1])
@@ -269,6 +278,7 @@ def test_samples_that_were_fitted_to_are_not_scored_unnoticed(output):
         ({"calib": np.full((4, 3, 12, 12), np.nan)}, "NaN"),
         ({"train": np.ones((2, 3, 12, 12))}, "too little to train"),
         ({"train": np.ones((8, 3, 12, 12)), "epochs": 0}, "0 epochs"),
+        ({"epochs": 3}, "--train"),
         ({"limit": 3}, "--data"),
         ({"bits": 8}, "bits"),
     ],
