@@ -51,6 +51,15 @@ _LARGE_RAM = (16384, 16, 2048)
 """The depth, width and cost of the UP5K's."""
 _LUTS = {
     "xc7": {"control": 2.33, "shifts": 2.28, "adders": 0.647, "sums": 0.869, "padding": 2.03, "rom": 0.043},
+    "xcup": {
+        "control": 2.21,
+        "requantizer": 0.2,
+        "shifts": 2.04,
+        "adders": 1.0,
+        "sums": 1.69,
+        "padding": 2.05,
+        "rom": 0.0384,
+    },
     "ice40": {
         "control": 2.53,
         "requantizer": 0.0348,
@@ -65,10 +74,10 @@ _LUTS = {
 }
 _FLIP_FLOPS = {
     "xc7": {"control": 2.19, "requantizer": 0.408, "adders": 1.34, "banks": 0.547, "sums": 1.05},
+    "xcup": {"control": 2.0, "requantizer": 0.714, "adders": 3.77, "banks": 0.298, "sums": 3.34},
     "ice40": {"control": 1.93, "requantizer": 0.734, "adders": 3.92, "banks": 0.722, "sums": 3.46},
     "ecp5": {"control": 2.02, "requantizer": 0.875, "adders": 3.98, "banks": 0.538, "sums": 3.35},
 }
-_LUTS["xcup"], _FLIP_FLOPS["xcup"] = _LUTS["xc7"], _FLIP_FLOPS["xc7"]
 
 
 def estimate(design: Design, target: str) -> Resources:
