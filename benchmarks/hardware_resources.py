@@ -9,6 +9,7 @@ Usage, from the repository's root:
 
 import sys
 import tempfile
+from importlib import resources
 from pathlib import Path
 
 import numpy as np
@@ -33,7 +34,10 @@ FITTED = {
 }
 
 
+DEMO = resources.files("bittrue.demo")
+E3M2 = {"scale": "1/255", "weights": "e3m2", "activations": "e3m2"}
 OTHERS = {
+    "e3m2": lambda: (bittrue.quantize(DEMO / "fashion.onnx", DEMO / "train.npz", **E3M2), {"multipliers": 24}),
     "external": lambda: (dense_layers(200), {"multipliers": 24, "memory_bits": 256, "on_chip_bits": 0}),
     "series": lambda: (random_program(1, ("filter", "series", "transform", "shrink"), 8, 8, 8, 8), {}),
 }

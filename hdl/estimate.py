@@ -200,7 +200,7 @@ def _logic(stage: Stage) -> Counter[str]:
     shift = r.constants.varying["shift"].width if "shift" in r.constants.varying else 0
     counts = Counter(control=3 * stage.queue_depth.bit_length(), requantizer=scaled * r.latency)
     if step.format.precision:
-        shift += 2 * scaled.bit_length() * r.rounds
+        shift += scaled.bit_length() // 2 * r.rounds
     counts.update(shifts=scaled * shift)
     if r.rounds and step.requantizer.rounding is Rounding.STOCHASTIC:
         counts.update(adders=32 * 32)
@@ -220,7 +220,7 @@ def _logic(stage: Stage) -> Counter[str]:
             term = min(total, max(-x.low, x.high).bit_length() + weights.high.bit_length() + 2)
             counts.update(adders=s.sums * (s.terms - 1) * term)
             if x.format.precision or weights.precision or not operand_bits(step)[0]:
-                counts.update(shifts=s.lanes * term * term.bit_length() // 2)
+                counts.update(shifts=s.lanes * term * term.bit_length() // 4)
         if stage.inexact:
             for register, units in (stage.inexact.path.accumulator, s.sums), (stage.inexact.path.products, s.lanes):
                 if register:
