@@ -15,8 +15,9 @@ _BATCH_VALUES = 2**19
 
 
 def batch_size(graph: Graph) -> int:
-    """How many samples to evaluate at once so that the largest tensor stays in cache."""
-    return max(1, _BATCH_VALUES // max(map(math.prod, graph.shapes.values())))
+    """How many samples to evaluate at once: so that the largest tensor stays in cache, unless weights are huge."""
+    weights = max((node.op.weights.size for node in graph.nodes if isinstance(node.op, Conv)), default=0)
+    return max(1, max(_BATCH_VALUES, weights // 16) // max(map(math.prod, graph.shapes.values())))
 
 
 def trace(graph: Graph, inputs: Mapping[str, Array], dtype: type = np.float32) -> Iterator[tuple[str, Array]]:

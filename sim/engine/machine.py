@@ -31,7 +31,7 @@ _FIELDS = {
     "source_stride": "bytes from one sample to the next there",
     "target": "offset that is written",
     "target_stride": "bytes from one sample to the next there, or from one plane to the next for tiles",
-    "value": "the byte to fill with, the offset of the plane that is an index's high byte, or the byte to READ or WRITE",
+    "value": "the byte to fill with, the offset to an index's high byte, or which byte to READ or WRITE",
     "width": "bytes of each value in that array",
     "blocks": "address of rows of (first channel, channels, input offset, address of weights)",
     "block_count": "",
