@@ -33,7 +33,7 @@ class ShiftAdd:
         digits = [tuple(digit.fields.values()) for lane in self.lanes for digit in lane]
         sizes = [(int(shifts.max()), bool(signs.min() < 0)) for shifts, signs in digits if signs.any()]
         return {
-            "selects": sum((bits + shift) * (1 + shift.bit_length() + negates) for shift, negates in sizes),
+            "lut": sum((bits + shift) * ((shift.bit_length() + 1) // 2 + negates) for shift, negates in sizes),
             "adders": sum(bits + shift + 1 for shift, _ in sizes),
         }
 
