@@ -286,6 +286,8 @@ def _windowed_foldings(step: Step, options: Options, scaling: int) -> list[Foldi
     sweeps = list(Geometry.of(step).sweeps(paired=packs))
     if isinstance(step.op, Conv) and (group := group_size(step)) < step.op.weights[0].size:
         sweeps = [sweep for sweep in sweeps if group % sweep.terms == 0]
+    if isinstance(step.op, Pool):  # a maximum has no tree
+        sweeps = [sweep for sweep in sweeps if sweep.terms == 1]
     bits = stored_format(step).bits if options.is_outside(step) else 0
     if bits:  # idle lanes would waste the memory's bandwidth
         sweeps = [s for s in sweeps if s.window_cycles * s.lanes <= 1.01 * step.macs and not s.rest]

@@ -82,6 +82,12 @@ def test_padding_never_wins_a_maximum(tmp_path):
     verify(program_of([x], negative, step("max", Pool("max", SAME), negative.output, format=Fixed(10))), tmp_path)
 
 
+def test_maps_of_one_channel(tmp_path):
+    x = source((5, 6, 1), "s8")
+    c = conv("c", x.tensor, 1)
+    verify(program_of([x], c, step("max", Pool("max", SAME), c.output)), tmp_path, 3, frames=3)
+
+
 def test_a_long_skip_path_neither_deadlocks_nor_slows(tmp_path):
     design, _ = verify(residual(depth=4), tmp_path, 36)
     assert design.multipliers == 36
