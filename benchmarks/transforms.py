@@ -81,8 +81,9 @@ def row(name, model, test, calibration, **options):
     program, result = job.program, evaluate(job, job.program, job.scored)
     design = plan(program, multipliers=MULTIPLIERS)
     parameters = sum(parameter.numel() for parameter in (BUILDERS | AUTHORS)[name]().parameters())
-    drop = "{:.2f} ({:.2f} to {:.2f})".format(result.drop, *result.drop_interval)
-    counts = [parameters, program.macs, design.period, estimate(design, "xc7").dsp, round(design.memory_bits / 1000)]
+    drop = "{:z.2f} ({:z.2f} to {:z.2f})".format(result.drop, *result.drop_interval)
+    dsps, kilobits = estimate(design, "xc7").dsp, round(design.memory_bits / 1000)
+    counts = [parameters, program.macs, design.period, design.latency, dsps, kilobits]
     cells = [name, f"{result.float:.2f}", f"{result.quantized:.2f}", drop, *(f"{count:,}" for count in counts)]
     return f"| {' | '.join(cells)} |"
 
@@ -96,8 +97,8 @@ def main():
     torch.set_num_threads(1)
     arguments.folder.mkdir(parents=True, exist_ok=True)
     test, training = (corpus / f"datasets/cifar10_{split}.npz" for split in ("test", "train"))
-    print("| ResNet-20 | Float | 8 bits | Drop | Parameters | MACs | Cycles | DSPs | Memory, kbit |")
-    print("|---" + "|---:" * 8 + "|")
+    print("| ResNet-20 | Float | 8 bits | Drop | Parameters | MACs | Cycles | Latency | DSPs | Memory, kbit |")
+    print("|---" + "|---:" * 9 + "|")
     for name in arguments.names or BUILDERS | AUTHORS:
         if name in AUTHORS:
             model, options = corpus / f"models/cifar10_resnet20_{name}.onnx", {}

@@ -16,6 +16,7 @@ from torch.nn import functional
 import bittrue
 from bittrue.graphs import evaluate
 from bittrue.graphs.ops import Conv, Shrink, Sum, Transform
+from bittrue.graphs.program_file import to_bytes
 from bittrue.graphs.rounding import Rounding
 from bittrue.training.network import Network
 from bittrue.training.transforms import TransformLayer, matrices
@@ -134,6 +135,12 @@ def test_finetune(classifier, tmp_path):
     tuned = bittrue.finetune(model, train, test, epochs=10, learning_rate=0.05, output=tmp_path / "tuned.bt", **options)
     assert tuned.quantized > bittrue.simulate(model, test, train, **options).quantized + 5
     run_both(bittrue.Program.load(tmp_path / "tuned.bt"), test[0][:8])
+
+
+def test_the_plan_makes_the_same_program_again(classifier):
+    model, (x, _), _ = classifier
+    program = bittrue.quantize(model, x, bits=12)
+    assert to_bytes(bittrue.quantize(model, x, plan=bittrue.Plan.parse(program.plan))) == to_bytes(program)
 
 
 def test_what_is_trained_is_what_is_simulated(classifier):
