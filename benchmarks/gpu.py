@@ -88,10 +88,9 @@ def race(name, model, shape, count, tiny):
     wrong = sum(np.count_nonzero(fast[tensor] != ours[tensor]) for tensor in fast)
 
     whole = len(x) / seconds(lambda: golden.run(x), device.wait, tiny)
-    batch = Batch(golden.network, len(x))
-    batch.load(program.encode(x), np.arange(len(x)))
+    batch = golden.batch(len(x))  # which still holds the inputs
     rate, layers = len(x) / seconds(batch.compute, device.wait, tiny), Counter()
-    for layer, launch in [] if tiny else batch.launches:
+    for layer, launch in batch.launches:
         start = time.perf_counter()
         launch()
         device.wait()

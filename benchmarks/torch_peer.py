@@ -21,6 +21,7 @@ class TorchPeer:
             (node, {each.name: onnx.helper.get_attribute_value(each) for each in node.attribute})
             for node in model.graph.node
         ]
+        self.last_readers = {name: node.output[0] for node in model.graph.node for name in node.input}
         for node in model.graph.node:
             if fake and node.op_type in _PRODUCTS:
                 weights = self.constants[node.input[1]]
@@ -33,6 +34,8 @@ class TorchPeer:
             if self.fake and node.op_type in _PRODUCTS:
                 first = _rounded(first, 1 / 16)
             values[node.output[0]] = _OPERATORS[node.op_type](attributes, first, *others)
+            for name in {name for name in node.input if self.last_readers[name] == node.output[0]}:
+                del values[name]
         return values[self.graph.output[0].name]
 
 

@@ -28,15 +28,15 @@ from bittrue.quantization import Options, prepare
 from bittrue.sim.engine import Simulator
 
 DEFAULT_SAMPLES = 16
-TOLERANCE = 0.15
-"""How far TensorRT's outputs may be from the simulator's, as a share of the largest of those."""
+TOLERANCE = 0.1
+"""How much further from the simulator TensorRT may be than its export is, as a share of the largest output."""
 
 _MAX_VALUES = 2**24  # of the inputs and outputs together, since a record lists them all
 
 
 @dataclass(frozen=True)
 class Packing:
-    """`export_error` is that of the export for TensorRT on the first sample, in onnxruntime, as TOLERANCE counts."""
+    """`export_error` is that of the export for TensorRT on the first sample, as TOLERANCE counts."""
 
     directory: str
     program: str
@@ -56,7 +56,7 @@ class Reading:
 class Side(Costs):
     """One run. It is `tied` if its log shows that it ran this Program. `values` of its outputs were checked.
 
-    For TensorRT, `error` is their greatest distance as the tolerance counts it, and `mismatches` are those past that.
+    For TensorRT, `error` is their greatest distance as TOLERANCE counts, and `mismatches` are those past `allowed`.
     """
 
     file: str
@@ -67,6 +67,7 @@ class Side(Costs):
     values: int = 0
     mismatches: int = 0
     error: float | None = None
+    allowed: float | None = None
 
 
 @dataclass(frozen=True)
@@ -74,7 +75,6 @@ class Comparison:
     program: str
     values: int
     mismatches: int
-    tolerance: float
     runs: list[Side]
     accelerator: Accelerator | None
     notes: list[str]
@@ -107,15 +107,14 @@ def pack_jetson(
             notes.append(
                 "TensorRT is left out, since " + " ".join(str(error).split("\n")[:2]).replace("   ", " ") + "."
             )
-        distance = _export_error(program, export, codes) if export else None
+        first = raw_samples(program, {name: x[:1] for name, x in codes.items()})
+        distance = _export_error(program, export, first) if export else None
         write_folder(Path(directory), packed_files(program, codes, export))
-    if distance is not None and distance > TOLERANCE:
-        notes.append(f"The export for TensorRT is {distance:.0%} off by itself. Give compare a wider --tolerance.")
     return Packing(str(directory), digest, len(indices), distance, notes)
 
 
-def _export_error(program: Program, export: onnx.ModelProto, codes: dict[str, Array]) -> float:
-    samples = raw_samples(program, {name: x[:1] for name, x in codes.items()})
+def _export_error(program: Program, export: onnx.ModelProto, samples: dict[str, Array]) -> float:
+    """In onnxruntime, node by node."""
     options = onnxruntime.SessionOptions()
     options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
     session = onnxruntime.InferenceSession(export.SerializeToString(), options)
@@ -184,7 +183,7 @@ def compare_jetson(
             side = _checked(side, program, answers, tolerance, digest[:STAMP_DIGITS])
         sides.append(side)
     values, mismatches = sum(side.values for side in sides), sum(side.mismatches for side in sides)
-    return Comparison(digest, values, mismatches, tolerance, sides, accelerator, notes)
+    return Comparison(digest, values, mismatches, sides, accelerator, notes)
 
 
 def _checked(side: Side, program: Program, answers: Answers, tolerance: float, stamp: str) -> Side:
@@ -193,9 +192,10 @@ def _checked(side: Side, program: Program, answers: Answers, tolerance: float, s
         if not answers.exact:
             outputs = [answers.outputs[output_name(n, stamp)] for n in range(len(program.outputs))]
             distances = _distances(program, samples, outputs)
-            far = int(np.count_nonzero(~(distances <= tolerance)))
+            allowed = tolerance + _export_error(program, for_tensorrt(program, stamp), samples)
+            far = int(np.count_nonzero(~(distances <= allowed)))
             worst = float(distances.max()) if np.isfinite(distances).all() else None
-            return replace(side, values=distances.size, mismatches=far, error=worst)
+            return replace(side, values=distances.size, mismatches=far, error=worst, allowed=allowed)
         right = Simulator(program).values(samples, [port.tensor for port in program.outputs])
         wrong = [answers.outputs[name].reshape(codes.shape) != codes for name, codes in right.items()]
     except (ValueError, KeyError) as error:
@@ -219,7 +219,7 @@ def _samples(program: Program, answers: Answers, folder: Path) -> dict[str, Arra
 
 
 def _distances(program: Program, samples: dict[str, Array], outputs: Sequence[Array]) -> Array:
-    """Of each real value from the simulator's, as a share of the largest of that output, or at least of one step."""
+    """Of each value from the simulator's, as a share of the largest of that output, or of one step if all are 0."""
     right, shares = Simulator(program).run(samples), []
     for port, given in zip(program.outputs, outputs, strict=True):
         exact = right[port.name].astype(np.float64)

@@ -64,17 +64,21 @@ class Golden:
         numbers = frame_numbers(frames, count_samples(inputs))
         tensors = [self.program.tensors[name] for name in wanted]
         values = {x.name: np.empty((len(numbers), *x.shape), np.float64 if x.is_wide else np.int64) for x in tensors}
+        if not len(numbers):
+            return values
+        size = math.ceil(len(numbers) / math.ceil(len(numbers) / self.batch_size))
         with self._faults():
-            for part in (slice(start, start + self.batch_size) for start in range(0, len(numbers), self.batch_size)):
-                batch = self._batch(len(numbers[part]))
+            batch = self.batch(size)
+            for start in range(0, len(numbers), size):
+                part = slice(first := min(start, len(numbers) - size), first + size)  # the last overlaps, to be full
                 batch.load({name: x[part] for name, x in inputs.items()}, numbers[part])
                 batch.compute()
                 for name, result in values.items():
                     result[part] = batch.fetch(name)
-                del batch  # before the next takes its memory
         return values
 
-    def _batch(self, count: int) -> runner.Batch:
+    def batch(self, count: int) -> runner.Batch:
+        """The buffers and launches for so many samples."""
         kept = {} if self._kept is None else self._kept
         if count not in kept:
             kept.clear()

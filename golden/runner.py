@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import math
+import zlib
 from functools import lru_cache, partial
+from types import FunctionType
 from typing import TYPE_CHECKING, Any, Callable, Iterable, Mapping, NamedTuple, Protocol
 
 import numba
@@ -77,17 +79,22 @@ class Cpu:
         return buffer
 
     def bind(self, kernel: str, arguments: tuple[Any, ...]) -> Callable[[], None]:
-        return partial(_for_cpu(kernel), 0, 1, *arguments)
+        return partial(_for_cpu(kernel, tuple(map(numba.typeof, (0, 1, *arguments)))), 0, 1, *arguments)
 
     def wait(self) -> None:
         pass
 
 
 @lru_cache(maxsize=None)
-def _for_cpu(kernel: str) -> Callable[..., None]:
-    function = getattr(kernels, kernel, None) or getattr(wide_kernels, kernel)
-    compiled: Callable[..., None] = numba.njit(function, nogil=True, cache=True)
-    return compiled
+def _for_cpu(kernel: str, types: tuple[Any, ...]) -> Any:
+    """Under a name for each signature, since processes that save two of one function at once can cross their files."""
+    source = getattr(kernels, kernel, None) or getattr(wide_kernels, kernel)
+    function = FunctionType(source.__code__, source.__globals__)
+    function.__qualname__ = f"{kernel}_{zlib.crc32(str(types).encode()):08x}"
+    try:
+        return numba.njit(types, nogil=True, cache=True)(function)
+    except (RuntimeError, OSError):  # no folder can be written, or the disk is full
+        return numba.njit(types, nogil=True)(function)
 
 
 class Network:

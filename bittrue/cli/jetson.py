@@ -48,11 +48,11 @@ def _short(name: str) -> str:
     return textwrap.shorten(name, 60, placeholder="...") if " " in name[:50] else name[:60]
 
 
-def _verdict(side: "Side", tolerance: float) -> str:
-    if side.kind.startswith("golden"):
+def _verdict(side: "Side") -> str:
+    if side.allowed is None:
         return f"{side.mismatches:,} mismatches in {side.values:,} output codes."
     worst = "" if side.error is None else f" The furthest is {side.error:.1%} off."
-    return f"{side.mismatches:,} of {side.values:,} outputs are off by more than {tolerance:.1%} of the largest.{worst}"
+    return f"{side.mismatches:,} of {side.values:,} outputs are off by over {side.allowed:.1%} of the largest.{worst}"
 
 
 def _show_comparison(result: "Comparison") -> None:
@@ -79,7 +79,7 @@ def _show_comparison(result: "Comparison") -> None:
     if any(side.break_even_w for side in result.runs):
         say("Below a run's break-even power, the circuit takes less energy for a frame than that run.")
     for number, side in enumerate(result.runs, 1):
-        verdict = _verdict(side, result.tolerance) if side.values else "No outputs to check."
+        verdict = _verdict(side) if side.values else "No outputs to check."
         say(f"Run {number}, {side.file}: {verdict}" + ("" if side.tied else " Nothing ties it to this model."))
     say_notes(result.notes)
 
@@ -111,7 +111,7 @@ def compare(
     clock: Annotated[float | None, typer.Option(help="Its clock. Default: its goal.", metavar="MHZ")] = None,
     cosim: Annotated[bool, typer.Option("--cosim", help="Simulate its cycles. Default: predict them.")] = False,
     tolerance: Annotated[
-        float | None, typer.Option(help="For TensorRT, of the largest output. Default 0.15.", metavar="SHARE")
+        float | None, typer.Option(help="For TensorRT, of the largest output. Default 0.1.", metavar="SHARE")
     ] = None,
     data: Annotated[Path | None, typer.Option(help="For an ONNX file, as it was packed.", metavar="D")] = None,
     **options: Any,

@@ -2,6 +2,7 @@
 
 import json
 import math
+import re
 from dataclasses import replace
 from pathlib import Path
 from statistics import fmean
@@ -16,13 +17,15 @@ from bittrue.graphs.errors import InputError
 
 MAX_BYTES = 2**29
 
+_NOISE = re.compile(r"\x1b\[[\d;]*m|\x00")  # a terminal's colours, and what a power cut leaves in a file
+
 
 def read_log(path: Path) -> Log:
     """It has at least one run."""
     try:
         if path.stat().st_size > MAX_BYTES:
             raise InputError(f"{path} is past the limit of {MAX_BYTES >> 20} MiB. Give the part that has the run.")
-        text = path.read_text("utf-8-sig", "replace")
+        text = _NOISE.sub("", path.read_text("utf-8-sig", "replace")).replace("\xa0", " ")
     except OSError as error:
         raise InputError(f"Cannot read {path}: {error.strerror}. Give the path of one log.") from error
     try:

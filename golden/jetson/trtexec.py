@@ -11,7 +11,7 @@ import numpy as np
 from bittrue.golden.jetson.runs import STAMP_DIGITS, Answers, Log, Run
 
 CONSOLE = re.compile(r"&&&& \w+ TensorRT\.trtexec|=== (?:Model Options|Performance summary) ===|Timing trace has \d")
-EXPORT = re.compile(r'\[\s*\{\s*"(?:count|name|start\w+Ms)"\s*:')
+EXPORT = re.compile(r'\[\s*\{\s*"(?:count|name|dimensions|\w+Ms)"\s*:')
 
 _NUMBER = r"\d+(?:\.\d*)?(?:e[-+]?\d+)?"
 _PREFIX = re.compile(r"^(?:\[\d[^]\n]{0,30}\] ?)?\[[IWEV]\] ?", re.MULTILINE)

@@ -210,7 +210,7 @@ def test_tensorrt_in_a_record_and_in_files_of_its_own(folder, design, tmp_path, 
     _, run = bittrue.compare_jetson(folder / "program.bt", record, design=design.directory).runs
     assert (run.tied, run.values, run.mismatches, run.latency_ms.value, run.energy_mj.value) == (True, 10, 0, 0.5, 4)
     assert [(row.layers, row.ms.value) for row in run.layers] == [(["conv2"], 0.3)] and run.layers[0].accelerator_ms
-    assert bittrue.compare_jetson(folder / "program.bt", record, tolerance=run.error * 0.99).mismatches
+    assert run.allowed == pytest.approx(run.error + 0.1, abs=0.01)
 
     (folder / "trtexec.log").write_text(engine["log"])
     (folder / "outputs.json").write_text(engine["outputs"])
@@ -220,9 +220,12 @@ def test_tensorrt_in_a_record_and_in_files_of_its_own(folder, design, tmp_path, 
         bittrue.compare_jetson(random_program(0), folder / "trtexec.log")
     with pytest.raises(bittrue.InputError, match="Put it in the packed folder"):
         bittrue.compare_jetson(folder / "program.bt", shutil.copy(folder / "outputs.json", tmp_path))
-    first = engine["outputs"].partition('"values": [')[2].partition(",")[0]
-    (folder / "outputs.json").write_text(engine["outputs"].replace(first, "-nan", 1))
-    assert bittrue.compare_jetson(folder / "program.bt", folder / "outputs.json").mismatches == 1
+    [row] = json.loads(engine["outputs"])
+    moved = row["values"][0] + max(map(abs, row["values"])) / 2
+    for value, tolerance, wrong in ((moved, 0.1, 1), (moved, 0.7, 0), ("-nan", 0.7, 1)):
+        (folder / "outputs.json").write_text(engine["outputs"].replace(str(row["values"][0]), str(value), 1))
+        result = bittrue.compare_jetson(folder / "program.bt", folder / "outputs.json", tolerance=tolerance)
+        assert result.mismatches == wrong
 
 
 @pytest.mark.parametrize("options", [{}, {"bits": 12}, {"scheme": "scaled"}, {"act_bits": 6, "input": "u7"}])

@@ -7,10 +7,12 @@ import pytest
 from hypothesis import given, settings
 
 import bittrue
+from bittrue.golden import runner
 from bittrue.graphs.formats import Fixed
 from bittrue.graphs.ops import Sum
 from bittrue.graphs.program import Requantizer, Step
 from bittrue.graphs.rounding import Rounding
+from tests.networks import Net
 from tests.programs import program_of, programs, random_samples, source
 
 DECIMAL = {
@@ -60,3 +62,20 @@ def test_convolution_sums(program):
     sums = torch.nn.functional.conv2d(padded, weights, None, window.stride, 0, window.dilation, step.op.groups)
     got = bittrue.Golden(program_of(program.inputs, bare)).trace(x)["y"]
     np.testing.assert_array_equal(got, sums.permute(0, 2, 3, 1).clip(wide.low, wide.high))
+
+
+def test_kernels_that_cannot_be_kept_on_disk_still_run(monkeypatch):
+    def full(*arguments):
+        raise OSError("No space left on device")
+
+    monkeypatch.setattr("numba.core.caching.Cache.load_overload", full)
+    out = np.ones(3, np.int16)
+    runner.Cpu().bind("clear", (out,))()
+    assert not out.any()
+
+
+def test_overflows_are_counted_on_all_samples_whatever_the_backend():
+    net = Net()
+    model, x = net.model(net.MatMul(net.input(8), net.random(8, 2))), net.samples(3000)
+    fast, golden = (bittrue.simulate(model, x, x, accumulator="s12", backend=name) for name in ("fast", "golden"))
+    assert fast.layer_samples < fast.samples and fast.layers[0].overflows and golden == fast

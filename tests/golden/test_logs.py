@@ -31,6 +31,7 @@ def test_every_log_reads_whole_however_it_was_saved(logs, read):
         reading, text = bittrue.read_jetson(path), path.read_text()
         assert reading.runs and not reading.cut and not reading.notes, path
         assert read("\ufeff\n" + text.rstrip().replace("\n", "\r\n")) == reading, path
+        assert read("\x1b[32m" + text.replace(" ", "\xa0").replace("\n", "\x1b[0m\n") + "\0\0") == reading, path
         if path.suffix != ".json":
             assert read(f"Run of Tuesday\n\n{text}\n\n") == reading, path
 
