@@ -97,7 +97,7 @@ def open_gpu() -> "Gpu":
 
         return Gpu()
     except Exception as error:  # numba's, the bindings' and the loader's share no base class
-        cause = " ".join(str(error).split())[:200].rstrip(".")
+        cause = " ".join(str(error).split())[:200].rstrip(" .:")
         raise InputError(
             f"The cuda backend finds no NVIDIA GPU that it can use ({cause}). Check the driver with nvidia-smi, or "
             "choose another --backend."
