@@ -29,7 +29,7 @@ from bittrue.quantization import prepare
 from bittrue.simulation import evaluate
 
 DOCS = Path(__file__).parents[1] / "docs"
-FURTHER_EPOCHS = 5
+TUNING = {"epochs": 5, "learning_rate": 0.02, "calib_samples": 64}
 MULTIPLIERS, MEMORY_BITS = 128, 512
 PORTS = (64, 128, 256, 512, 1024)
 WIDTHS = (5, 6, 8, 10)
@@ -76,7 +76,7 @@ def train(folder):
     x, y = samples(folder, "train")
     training, held = hold_out(len(x), 0)
     for name, (method, order, layers) in NETWORKS.items():
-        options = {"method": method, "order": order, "layers": layers, "epochs": FURTHER_EPOCHS, "calib_samples": 64}
+        options = {"method": method, "order": order, "layers": layers} | TUNING
         options |= {"calib": x[training], "train": (x, y), "data": (x[held], y[held]), "threads": 1}
         result = kept(
             folder / f"{name}.json",
@@ -198,7 +198,8 @@ def pictures(folder):
         for axes, key in (by_macs, "macs"), (by_cycles, "cycles"):
             axes.plot(*(place := (p[key] / 1e6, p["widths"]["8"])), "o", color=colour)
             left = name == "original"
-            axes.annotate(name, place, (-6 if left else 6, -3), textcoords="offset points", ha=("left", "right")[left])
+            offset = -6 if left else 6, 3 if name == "control" else -3
+            axes.annotate(name, place, offset, textcoords="offset points", ha="right" if left else "left")
         if name in SWEPT:
             by_width.plot(list(map(int, p["widths"])), list(p["widths"].values()), "o-", color=colour, label=name)
     by_macs.set(xlabel="MACs, millions", ylabel="PSNR, dB", xlim=0)

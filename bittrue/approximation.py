@@ -116,7 +116,7 @@ def approximate(
         raise InputError(f"--order is {order}. Give 1 to {MAX_ORDER}.")
     if train is None and (epochs, learning_rate) != (None, None):
         raise InputError("--epochs and --learning-rate are for fine-tuning. Give its samples with --train.")
-    epochs, learning_rate = 5 if epochs is None else epochs, 0.02 if learning_rate is None else learning_rate
+    epochs, learning_rate = 5 if epochs is None else epochs, 0.01 if learning_rate is None else learning_rate
     if train is not None:
         check_training(epochs, learning_rate)
     if data is None and (labels is not None or limit is not None):

@@ -84,7 +84,7 @@ def approximate(
     limit: Limit = None,
     shape: Annotated[str | None, typer.Option(help="One sample's shape, if it is free.", metavar="C,H,W")] = None,
     epochs: Annotated[int | None, typer.Option(help=f"{_EPOCHS} Default 5.", metavar="N")] = None,
-    learning_rate: Annotated[float | None, typer.Option(help=f"{_RATE} Default 0.02.", metavar="RATE")] = None,
+    learning_rate: Annotated[float | None, typer.Option(help=f"{_RATE} Default 0.01.", metavar="RATE")] = None,
     calib_samples: CalibSamples = None,
     scale: Scale = None,
     mean: Mean = None,
