@@ -109,10 +109,18 @@ def tile_jobs(
         if job["swept"] and not takes_maximum
         else for_tiles(step, correction, output.coding, narrow, isa.lanes)
     )
-    samples = np.arange(x.samples)[:, None, None]
+    samples, every = np.arange(x.samples)[:, None, None], 1
+    is_one_vector = (
+        job["swept"] and job["kind"] == machine.DOT and job["block_count"] == 1 and step.shape[2] == isa.lanes
+    )
+    if is_one_vector and places.size == 1 and step.shape[1] % 2 == 0:
+        every, job["twins"] = 2, True
+        job["taps"] = np.add.outer(job["taps"], origins[0, :2] - origins[0, 0]).astype(np.int32)
+        job["blocks"] = job["blocks"] + np.array([0, isa.lanes, 0, 0])
 
     def in_tiles(*columns: Array) -> Array:
-        return _in_tiles(np.broadcast_arrays(samples, np.zeros(step.shape[:2], int), *columns)[2:], op, isa)
+        spread = np.broadcast_arrays(samples, np.zeros(step.shape[:2], int), *columns)[2:]
+        return _in_tiles([column[..., ::every] for column in spread], op, isa)
 
     if step.requantizer.rounding is Rounding.STOCHASTIC:
         indices = np.arange(0, step.output.size, step.shape[2]).reshape(step.shape[:2])
@@ -125,7 +133,7 @@ def tile_jobs(
         job
         | constants
         | {
-            "count": origins.size,
+            "count": origins.size // every,
             "line": step.shape[op.axis] if isinstance(op, Transform) else 1,
             "table": in_tiles(samples * x.sample_stride + origins, targets, places),
             "target": output.start + first_channel,

@@ -9,13 +9,13 @@ import numpy as np
 
 from bittrue.graphs.ops import Array, Shape
 
-_CACHE_LINE = 64
+CACHE_LINE = 64
 
 
 def aligned(array: Array) -> Array:
     """A copy that starts on a cache line, so that no vector load straddles two."""
-    raw = np.empty(array.nbytes + _CACHE_LINE, np.uint8)
-    copy = raw[-raw.ctypes.data % _CACHE_LINE :][: array.nbytes].view(array.dtype).reshape(array.shape)
+    raw = np.empty(array.nbytes + CACHE_LINE, np.uint8)
+    copy = raw[-raw.ctypes.data % CACHE_LINE :][: array.nbytes].view(array.dtype).reshape(array.shape)
     copy[...] = array
     return copy
 
@@ -64,7 +64,7 @@ class Buffer:
     @property
     def footprint(self) -> int:
         """Bytes for each sample."""
-        return math.ceil(self.coding.planes * self.sample_stride / _CACHE_LINE) * _CACHE_LINE
+        return math.ceil(self.coding.planes * self.sample_stride / CACHE_LINE) * CACHE_LINE
 
     def plane(self, number: int) -> int:
         return self.start + number * self.plane_stride

@@ -1,6 +1,6 @@
 """A whole Program as one list of jobs over one arena."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -8,7 +8,7 @@ import numpy as np
 
 from bittrue.graphs.errors import InputError
 from bittrue.graphs.formats import MAX_BITS, Minifloat, Scaled
-from bittrue.graphs.ops import Array, Conv, Lookup, Move, Pool, Shape, Shrink, Sum, Transform, compact
+from bittrue.graphs.ops import Array, Conv, Lookup, Move, Pool, Shape, Shrink, Sum, Transform, Window, compact
 from bittrue.graphs.program import Program, Requantizer, Step, Tensor
 from bittrue.graphs.rounding import RANDOM_BITS, Rounding
 from bittrue.sim.engine import machine
@@ -120,13 +120,28 @@ def _sums_fit_32_bits(step: Step) -> bool:
     return all(np.abs(np.asarray(each, np.float64)).max() < SIGN_BIT for each in numbers)
 
 
-def _tasks(step: Step, inputs: list[Buffer], output: Buffer) -> Iterator[_Task]:
+def _tasks(step: Step, inputs: list[Buffer], output: Buffer) -> Iterable[_Task]:
+    op, x = step.op, step.inputs[0]
+    if isinstance(op, Move):
+        return _move_tasks(step, op, inputs, output)
+    height, width, _ = x.shape
+    is_global_sum = isinstance(op, Pool) and (op.kind, op.window) == ("sum", Window((height, width)))
+    if is_global_sum and height > 4 and (x.high - x.low) * height < 2**24:
+        # One output pixel would leave most of a tile idle, so the columns are summed first.
+        low, high = x.low * height, x.high * height
+        columns = Step(step.name, Pool("sum", Window((height, 1))), (x,), Requantizer(low, high), _integers(low))
+        rest, between = (
+            replace(step, op=Pool("sum", Window((1, width))), inputs=(columns.output,)),
+            _buffer(columns.output),
+        )
+        return _Task(columns, inputs, between), _Task(rest, [between], output)
+    return (_Task(step, inputs, output),)
+
+
+def _move_tasks(step: Step, move: Move, inputs: list[Buffer], output: Buffer) -> Iterator[_Task]:
     """A Move only copies bytes. So any change of coding is made before it, and any requantising after it."""
-    if not isinstance(step.op, Move):
-        yield _Task(step, inputs, output)
-        return
     copy, r = Sum(np.ones((1, 1), np.int64)), step.requantizer
-    if not step.only_picks and r.rounding is not Rounding.STOCHASTIC and _joins_channels(step.op, step.inputs):
+    if not step.only_picks and r.rounding is not Rounding.STOCHASTIC and _joins_channels(move, step.inputs):
         first = 0  # each input is requantised straight into its place
         for x, buffer in zip(step.inputs, inputs, strict=True):
             bias, multiplier, offset, shift = (

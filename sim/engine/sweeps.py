@@ -9,7 +9,7 @@ from functools import partial
 
 from llvmlite import ir
 
-from bittrue.sim.engine.tiles import Update, accumulate, add_dots, add_lanes, origins
+from bittrue.sim.engine.tiles import Totals, Update, accumulate, add_dots, add_lanes, origins
 from bittrue.sim.engine.vectors import I8, I32, InstructionSet, Value, Variable, kernel
 
 MAGIC = 3 * 2**22
@@ -27,7 +27,10 @@ def _wanted(like: Value, lanes: int, count: Value) -> Value:
     return like.constant(I8, list(range(lanes))) < count.min(lanes)
 
 
-def _sweep(update: Update, vectors: int) -> Callable[..., None]:
+def _sweep(update: Update, vectors: int, twins: bool = False) -> Callable[..., None]:
+    """With `twins`, the two vectors are the same channels of neighbouring pixels: one vector's sums are too few to
+    keep the multipliers busy."""
+
     def sweep(
         isa: InstructionSet,
         x: Value,
@@ -47,13 +50,14 @@ def _sweep(update: Update, vectors: int) -> Callable[..., None]:
         """`constants` has a row of gains, and then one of biases for each kind of pixel. Gains, `magic` and the limits
         are floats' bits. `stride` leads to the output's second plane, or is 0."""
         size, wanted = isa.lanes * 4, _wanted(x, vectors * isa.lanes, channels)
-        gains = [(constants + vector * size).load(I32, isa.lanes) for vector in range(vectors)]
+        own = [vector * size * (not twins) for vector in range(vectors)]
+        gains = [(constants + place).load(I32, isa.lanes) for place in own]
         magic, low, high = (bits.to(I32).spread(isa.lanes) for bits in (magic, low, high))
         with tiles.times() as number:
             pixels = table + number * (isa.pixels * 12)
             biases = origins(isa, constants, pixels + isa.pixels * 8)
-            totals = [[Variable((bias + v * size).load(I32, isa.lanes)) for bias in biases] for v in range(vectors)]
-            accumulate(isa, update, totals, x, pixels, taps, count, w)
+            totals = [[Variable((bias + place).load(I32, isa.lanes)) for bias in biases] for place in own]
+            accumulate(isa, update, [[row] for row in totals] if twins else [totals], x, pixels, taps, count, w)
             codes = [
                 [
                     _scaled(row[pixel].value, gain, magic).max(low).min(high).view(I8)
@@ -64,8 +68,8 @@ def _sweep(update: Update, vectors: int) -> Callable[..., None]:
             places = origins(isa, y, pixels + isa.pixels * 4)
 
             def store(plane: int) -> None:
-                for place, own in zip(places, codes, strict=True):
-                    isa.store(place + stride * plane, own[0].pick(own[-1], range(plane, vectors * size, 4)), wanted)
+                for place, code in zip(places, codes, strict=True):
+                    isa.store(place + stride * plane, code[0].pick(code[-1], range(plane, vectors * size, 4)), wanted)
 
             store(0)
             with (stride * -1 < 0).when():
@@ -75,6 +79,7 @@ def _sweep(update: Update, vectors: int) -> Callable[..., None]:
 
 
 dot_one, dot_two = (kernel(_sweep(add_dots, vectors)) for vectors in (1, 2))
+dot_twins = kernel(_sweep(add_dots, 2, twins=True))
 lanewise_one, lanewise_two = (kernel(_sweep(partial(add_lanes, short=True), vectors)) for vectors in (1, 2))
 
 
@@ -85,7 +90,7 @@ def maximum(
     """A max pool that leaves its bytes as they are, so a vector holds four times the channels."""
     lanes = isa.lanes * 4
 
-    def update(isa: InstructionSet, _: Value, addresses: list[Value], totals: list[list[Variable]]) -> None:
+    def update(isa: InstructionSet, _: Value, addresses: list[Value], totals: Totals) -> None:
         for total, address in zip(totals[0], addresses, strict=True):
             total.value = total.value.call(f"llvm.umax.v{lanes}i8", total.value.ir.type, address.load(I8, lanes))
 
@@ -93,7 +98,7 @@ def maximum(
     with tiles.times() as number:
         pixels = table + number * (isa.pixels * 12)
         greatest = [Variable(x.constant(I8, [0] * lanes)) for _ in range(isa.pixels)]
-        accumulate(isa, update, [greatest], x, pixels, taps, count, x)
+        accumulate(isa, update, [[greatest]], x, pixels, taps, count, x)
         for place, total in zip(origins(isa, y, pixels + isa.pixels * 4), greatest, strict=True):
             isa.store(place, total.value, wanted)
 

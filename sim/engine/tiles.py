@@ -7,6 +7,7 @@ each pixel's input, then each one's output, then each one's constants.
 
 from collections.abc import Callable, Iterable
 
+from bittrue.sim.engine.memory import CACHE_LINE
 from bittrue.sim.engine.vectors import I8, I32, I64, InstructionSet, Value, Variable, kernel
 
 SIGN_BIT = 2**31
@@ -21,12 +22,24 @@ def origins(isa: InstructionSet, x: Value, pixels: Value) -> list[Value]:
 
 
 def accumulate(
-    isa: InstructionSet, update: Update, totals: Totals, x: Value, pixels: Value, taps: Value, count: Value, w: Value
+    isa: InstructionSet,
+    update: Update,
+    parts: list[Totals],
+    x: Value,
+    pixels: Value,
+    taps: Value,
+    count: Value,
+    w: Value,
 ) -> None:
-    starts = origins(isa, x, pixels)
+    """Each tap has an offset for each of the `parts`, which share its weights."""
+    starts, size = origins(isa, x, pixels), len(parts[0]) * isa.lanes * 4
     with count.times() as tap:
-        offset = (taps + tap * 4).offset(0)
-        update(isa, w + tap * (len(totals) * isa.lanes * 4), [start + offset for start in starts], totals)
+        for number, totals in enumerate(parts):
+            offset = (taps + tap * (4 * len(parts))).offset(number)
+            update(isa, w + tap * size, [start + offset for start in starts], totals)
+        if update is add_dots and size > CACHE_LINE:  # the next block's weights, which may be far from the core
+            for line in range(0, size, CACHE_LINE):
+                (w + (count + tap) * size + line).prefetch()
 
 
 def add_dots(isa: InstructionSet, w: Value, addresses: list[Value], totals: Totals) -> None:
@@ -72,7 +85,7 @@ def _keep(isa: InstructionSet, sums: Value, values: Iterable[Value]) -> None:
 def _summing(update: Update, vectors: int) -> Callable[..., None]:
     def form(isa: InstructionSet, sums: Value, x: Value, pixels: Value, taps: Value, count: Value, w: Value) -> None:
         totals = [_filled(isa, x) for _ in range(vectors)]
-        accumulate(isa, update, totals, x, pixels, taps, count, w)
+        accumulate(isa, update, [totals], x, pixels, taps, count, w)
         _keep(isa, sums, (total.value for row in totals for total in row))
 
     return form
@@ -92,7 +105,7 @@ def maximum(
             total.value = total.value.max(code)
 
     greatest = _filled(isa, x, -SIGN_BIT)
-    accumulate(isa, update, [greatest], x, pixels, taps, count, x)
+    accumulate(isa, update, [[greatest]], x, pixels, taps, count, x)
     _keep(isa, sums, (total.value for total in greatest))
 
 

@@ -111,6 +111,10 @@ class Value:
     def store(self, value: "Value") -> None:
         self.builder.store(value.ir, self.pointer(value.ir.type).ir, align=1)
 
+    def prefetch(self) -> None:
+        """Into the second-level cache. Any address is harmless."""
+        self.pointer(I8).call("llvm.prefetch.p0", ir.VoidType(), *(self._new(I32(flag)) for flag in (0, 2, 1)))
+
     def offset(self, position: int) -> "Value":
         """Entry `position` of the table of 32-bit offsets at this address."""
         return (self + 4 * position).load(I32).to(I64)

@@ -1,5 +1,6 @@
 """The fast engine against the golden model and against Python's own integers, on every instruction set."""
 
+import itertools
 import os
 import subprocess
 import sys
@@ -80,6 +81,15 @@ def test_a_concatenation_that_rescales_its_parts(isa):
     samples = random_samples(program := program_of([a, b], step), 9)
     right = np.rint(np.concatenate([samples["a"] / 2, samples["b"] / 16], axis=3)).clip(-128, 127)
     np.testing.assert_array_equal(bittrue.Simulator(program, 1, isa).trace(samples)["y"], right)
+
+
+def test_layers_that_are_folded_twinned_or_summed_in_two_goes(isa):
+    net = Net()
+    x = net.input(3, 9, 12)
+    for inputs, outputs in itertools.pairwise([3, 16, 16, 8, 8, 3, 21]):
+        x = net.Relu(net.Conv(x, net.random(outputs, inputs, 3, 3), net.random(outputs), pads=[1] * 4))
+    program = bittrue.quantize(net.model(net.GlobalAveragePool(x)), samples := net.samples(11), weights="s8")
+    np.testing.assert_equal(bittrue.Simulator(program, 1, isa).trace(samples), bittrue.Golden(program).trace(samples))
 
 
 def test_large_dense_layers_beside_large_maps():
