@@ -15,8 +15,8 @@ _REQUANTIZER_TAPS = 5  # what finishing a vector costs
 _TILE_TAPS = 3  # and finding a pixel's input and output, for one vector or for two
 
 
-def best_fold(step: Step, lanes: int) -> int:
-    """How many pixels to join for the fewest vector operations."""
+def best_fold(step: Step, lanes: int, swept: bool) -> int:
+    """How many pixels to join for the fewest vector operations. A sweep of two vectors skips each one's idle taps."""
     op, (_, width, channels) = step.op, step.shape
     if not (isinstance(op, Sum) or (isinstance(op, Conv) and op.groups == 1)):
         return 1
@@ -25,7 +25,9 @@ def best_fold(step: Step, lanes: int) -> int:
         taps = len(step.inputs)
         if isinstance(op, Conv):
             rows, columns, depth = op.weights.shape[1:]
-            across = op.window.span(1) + (fold - 1) * op.window.stride[1] if fold > 1 else columns
+            splits = swept and fold * channels == 2 * lanes and fold % 2 == 0 and op.weights.itemsize == 1
+            reach = fold // 2 if splits else fold
+            across = op.window.span(1) + (reach - 1) * op.window.stride[1] if reach > 1 else columns
             taps = rows * -(-across * depth // 4)
         vectors = -(-fold * channels // lanes)
         return (vectors * (taps + _REQUANTIZER_TAPS) + -(-vectors // 2) * _TILE_TAPS) / fold

@@ -83,7 +83,8 @@ def tile_jobs(
     step: Step, inputs: Sequence[Buffer], output: Buffer, isa: InstructionSet, first_channel: int = 0
 ) -> Iterator[Job]:
     """Any other step. Its inputs' borders are filled first, since other tensors have used their space."""
-    fold = best_fold(step, isa.lanes) if step.shape == output.shape else 1
+    swept = can_sweep(step, output.coding)
+    fold = best_fold(step, isa.lanes, swept and inputs[0].coding.planes == 1) if step.shape == output.shape else 1
     step = folded(step, fold)
     op, x = step.op, inputs[0]
     window = op.window if isinstance(op, Conv | Pool) else Window(stride=(1, fold))
@@ -98,7 +99,7 @@ def tile_jobs(
     narrow = fits_32_bits(step)
     correction: Array | int = 0
     if isinstance(op, Conv | Sum) or (isinstance(op, Pool) and not takes_maximum):
-        job, correction = products(step, inputs, taps, isa, narrow, can_sweep(step, output.coding))
+        job, correction = products(step, inputs, taps, isa, narrow, swept)
         narrow &= job["pass_count"] == 1 and not job["paired"]
     else:
         job = _selection(step, inputs, taps, isa)
@@ -109,18 +110,10 @@ def tile_jobs(
         if job["swept"] and not takes_maximum
         else for_tiles(step, correction, output.coding, narrow, isa.lanes)
     )
-    samples, every = np.arange(x.samples)[:, None, None], 1
-    is_one_vector = (
-        job["swept"] and job["kind"] == machine.DOT and job["block_count"] == 1 and step.shape[2] == isa.lanes
-    )
-    if is_one_vector and places.size == 1 and step.shape[1] % 2 == 0:
-        every, job["twins"] = 2, True
-        job["taps"] = np.add.outer(job["taps"], origins[0, :2] - origins[0, 0]).astype(np.int32)
-        job["blocks"] = job["blocks"] + np.array([0, isa.lanes, 0, 0])
+    samples = np.arange(x.samples)[:, None, None]
 
     def in_tiles(*columns: Array) -> Array:
-        spread = np.broadcast_arrays(samples, np.zeros(step.shape[:2], int), *columns)[2:]
-        return _in_tiles([column[..., ::every] for column in spread], op, isa)
+        return _in_tiles(np.broadcast_arrays(samples, np.zeros(step.shape[:2], int), *columns)[2:], op, isa)
 
     if step.requantizer.rounding is Rounding.STOCHASTIC:
         indices = np.arange(0, step.output.size, step.shape[2]).reshape(step.shape[:2])
@@ -133,7 +126,7 @@ def tile_jobs(
         job
         | constants
         | {
-            "count": origins.size // every,
+            "count": origins.size,
             "line": step.shape[op.axis] if isinstance(op, Transform) else 1,
             "table": in_tiles(samples * x.sample_stride + origins, targets, places),
             "target": output.start + first_channel,

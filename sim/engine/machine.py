@@ -24,7 +24,7 @@ DOT, LANEWISE, MAXIMUM, TRANSFORM, SHRINK, LOOKUP, PRODUCT, COPY, FILL, TRANSLAT
 _FIELDS = {
     "kind": "one of the constants above",
     "swept": "whether a kernel of sweeps.py does it",
-    "twins": "whether a sweep's two vectors are neighbouring pixels",
+    "split": "a sweep's further taps, with an offset for each of its two vectors",
     "line": "how many tiles in a row come from one transform; otherwise 1",
     "count": "pixels, lines, runs or values of one sample",
     "table": "address of the pixel tiles (input, output and constants offsets), the runs or the values' places",
@@ -114,11 +114,17 @@ def _sweep(isa: str, lanes: int, pixels: int, job: Any, arena: int, samples: int
                 count,
                 channels,
             )
-            how = (blocks[4 * block + 3], job.constants + channel * 4, job.base, job.low, job.high, second_plane)
+            how = (
+                blocks[4 * block + 3],
+                job.constants + channel * 4,
+                job.base,
+                job.low,
+                job.high,
+                second_plane,
+                job.split,
+            )
             if kind == MAXIMUM:
                 sweeps.maximum(isa, where)
-            elif job.twins:
-                sweeps.dot_twins(isa, where + how)
             elif kind == DOT and channels > lanes:
                 sweeps.dot_two(isa, where + how)
             elif kind == DOT:

@@ -83,6 +83,8 @@ def products(
         ]
     swept &= len(passes) == 1 and not (paired or passes[0].shift)
     swept = swept and (shared or np.array_equal(passes[0].weights, passes[0].weights.astype(np.int16)))
+    if swept and shared and groups == 1 and isa.lanes < channels <= 2 * isa.lanes:
+        return _split_sweep(passes[0], isa.lanes), correction
     all_weights = np.concatenate([p.weights.astype(np.int8 if shared else np.int32) for p in passes], axis=1)
     width, per_group = isa.lanes * (2 if shared or swept else 1), len(all_weights) // groups
     blocks, packed, size = [], [], 0
@@ -110,6 +112,21 @@ def products(
         "shifts": shifts,
         "weights": np.concatenate(packed, axis=None),
     }, correction
+
+
+def _split_sweep(only: _Pass, lanes: int) -> Job:
+    """Two vectors. A tap that only the first one needs is paired with one that only the second needs."""
+    channels = len(only.weights)
+    halves = np.pad(only.weights.astype(np.int8), [(0, 2 * lanes - channels), (0, 0), (0, 0)]).view(np.int32)
+    halves = halves.reshape(2, lanes, -1).transpose(2, 0, 1)
+    needs = np.any(halves, axis=2)
+    firsts, seconds = (np.flatnonzero(needs[:, half] & ~needs[:, 1 - half]) for half in (0, 1))
+    count = min(firsts.size, seconds.size)
+    pairs = np.stack([firsts[:count], seconds[:count]], axis=1)
+    rest = np.delete(np.arange(len(halves)), pairs.ravel())
+    job = loops([(0, channels, 0, 0)], [(0, rest.size, 0, 0, 0)], [only.taps[rest], only.taps[pairs].ravel()])
+    weights = np.concatenate([halves[rest], halves[pairs, [0, 1]]])
+    return job | {"kind": machine.DOT, "swept": True, "paired": False, "split": count, "weights": weights}
 
 
 def _largest_sum(passes: Sequence[_Pass]) -> float:

@@ -3,12 +3,12 @@
 import itertools
 import math
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
-from functools import partial
 
 import numpy as np
+from numpy.typing import DTypeLike
 
 from bittrue.graphs.errors import InputError
 from bittrue.graphs.ops import Array
@@ -22,6 +22,7 @@ from bittrue.sim.engine.schedule import DENSE_BLOCK, fits_bytes, steps_apart
 from bittrue.sim.engine.vectors import choose_instruction_set
 
 MAX_THREADS = 1024
+Values = dict[str, Array]
 
 _SHARE_WORK = 2**31  # in MACs, a few milliseconds: enough to hide Python, short enough to balance and to interrupt
 _LEAST_WORK = 2**26  # less is not worth waking a thread for
@@ -60,7 +61,9 @@ class Simulator:
 
     def run(self, samples: Samples, frames: int | Array = 0) -> dict[str, Array]:
         """The model's outputs by name, as real values in its own layout, from raw samples."""
-        return self.program.decode(self.values(samples, [port.tensor for port in self.program.outputs], frames))
+        outputs = self.program.outputs
+        kinds = {port.name: (port.shape, np.float32) for port in outputs}
+        return self._gather(samples, frames, tuple(port.tensor for port in outputs), kinds, self.program.decode)
 
     def trace(self, samples: Samples, frames: int | Array = 0) -> dict[str, Array]:
         """Every tensor by name, in whole steps, each (samples, height, width, channels)."""
@@ -68,16 +71,33 @@ class Simulator:
 
     def values(self, samples: Samples, tensors: Sequence[str], frames: int | Array = 0) -> dict[str, Array]:
         """The named tensors in whole steps: as narrow signed integers, or as float64 if they are wide."""
+        kinds = {name: (x.shape, _dtype(x)) for name in tensors for x in [self.program.tensors[name]]}
+        return self._gather(samples, frames, tuple(tensors), kinds, lambda values: values)
+
+    def _gather(
+        self,
+        samples: Samples,
+        frames: int | Array,
+        wanted: tuple[str, ...],
+        kinds: Mapping[str, tuple[tuple[int, ...], DTypeLike]],
+        finish: Callable[[Values], Values],
+    ) -> dict[str, Array]:
+        """What `finish` makes of the `wanted` tensors, share by share. `kinds` has each result's shape and type."""
         arrays = by_input(samples, [source.port for source in self.program.inputs])
-        numbers, wanted = frame_numbers(frames, count_samples(arrays)), tuple(tensors)
+        numbers = frame_numbers(frames, count_samples(arrays))
         if wanted not in self._stages:
             self._stages[wanted] = self._plan(wanted)
-        results = {
-            name: np.empty((len(numbers), *x.shape), _dtype(x)) for name in wanted for x in [self.program.tensors[name]]
-        }
+        results = {name: np.empty((len(numbers), *shape), dtype) for name, (shape, dtype) in kinds.items()}
         share = self._share(len(numbers), self._stages[wanted][0][0] if self._is_one_stage else None)
         shares = [slice(start, start + share) for start in range(0, len(numbers), share)]
-        work = partial(self._run_share, self._stages[wanted], arrays, numbers, results)
+
+        def work(part: slice) -> dict[str, SumRecord]:
+            values, records = self._run_share(self._stages[wanted], arrays, numbers, part)
+            finished = finish(values)
+            for name, result in results.items():
+                result[part] = finished[name]
+            return records
+
         if min(self.threads, len(shares)) > 1:
             with ThreadPoolExecutor(self.threads) as pool:
                 gathered = list(pool.map(work, shares))
@@ -125,9 +145,8 @@ class Simulator:
         stages: list[tuple[ByteSteps | RealStep, list[str]]],
         samples: Mapping[str, Array],
         frames: Array,
-        results: Mapping[str, Array],
         part: slice,
-    ) -> dict[str, SumRecord]:
+    ) -> tuple[Values, dict[str, SumRecord]]:
         values, records = {}, {}
         for source in self.program.inputs:
             encoded = source.encode(samples[source.port.name][part])
@@ -142,9 +161,7 @@ class Simulator:
                 values[name] = stage([values[x.name] for x in stage.step.inputs], frames[part], records.get(name))
             for name in spent:
                 del values[name]
-        for name, result in results.items():
-            result[part] = values[name]
-        return records
+        return values, records
 
 
 def _dtype(tensor: Tensor) -> np.dtype:

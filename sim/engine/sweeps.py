@@ -27,10 +27,7 @@ def _wanted(like: Value, lanes: int, count: Value) -> Value:
     return like.constant(I8, list(range(lanes))) < count.min(lanes)
 
 
-def _sweep(update: Update, vectors: int, twins: bool = False) -> Callable[..., None]:
-    """With `twins`, the two vectors are the same channels of neighbouring pixels: one vector's sums are too few to
-    keep the multipliers busy."""
-
+def _sweep(update: Update, vectors: int) -> Callable[..., None]:
     def sweep(
         isa: InstructionSet,
         x: Value,
@@ -46,18 +43,23 @@ def _sweep(update: Update, vectors: int, twins: bool = False) -> Callable[..., N
         low: Value,
         high: Value,
         stride: Value,
+        split: Value,
     ) -> None:
         """`constants` has a row of gains, and then one of biases for each kind of pixel. Gains, `magic` and the limits
-        are floats' bits. `stride` leads to the output's second plane, or is 0."""
+        are floats' bits. `stride` leads to the output's second plane, or is 0. After the `count` taps come `split`
+        more, in which each vector reads a place of its own."""
         size, wanted = isa.lanes * 4, _wanted(x, vectors * isa.lanes, channels)
-        own = [vector * size * (not twins) for vector in range(vectors)]
-        gains = [(constants + place).load(I32, isa.lanes) for place in own]
+        gains = [(constants + vector * size).load(I32, isa.lanes) for vector in range(vectors)]
         magic, low, high = (bits.to(I32).spread(isa.lanes) for bits in (magic, low, high))
         with tiles.times() as number:
             pixels = table + number * (isa.pixels * 12)
             biases = origins(isa, constants, pixels + isa.pixels * 8)
-            totals = [[Variable((bias + place).load(I32, isa.lanes)) for bias in biases] for place in own]
-            accumulate(isa, update, [[row] for row in totals] if twins else [totals], x, pixels, taps, count, w)
+            totals = [[Variable((bias + v * size).load(I32, isa.lanes)) for bias in biases] for v in range(vectors)]
+            accumulate(isa, update, [totals], x, pixels, taps, count, w)
+            if update is add_dots and vectors == 2:
+                accumulate(
+                    isa, update, [totals[:1], totals[1:]], x, pixels, taps + count * 4, split, w + count * 2 * size
+                )
             codes = [
                 [
                     _scaled(row[pixel].value, gain, magic).max(low).min(high).view(I8)
@@ -79,7 +81,6 @@ def _sweep(update: Update, vectors: int, twins: bool = False) -> Callable[..., N
 
 
 dot_one, dot_two = (kernel(_sweep(add_dots, vectors)) for vectors in (1, 2))
-dot_twins = kernel(_sweep(add_dots, 2, twins=True))
 lanewise_one, lanewise_two = (kernel(_sweep(partial(add_lanes, short=True), vectors)) for vectors in (1, 2))
 
 

@@ -31,12 +31,12 @@ def accumulate(
     count: Value,
     w: Value,
 ) -> None:
-    """Each tap has an offset for each of the `parts`, which share its weights."""
+    """Each tap has an offset and weights for each of the `parts`."""
     starts, size = origins(isa, x, pixels), len(parts[0]) * isa.lanes * 4
     with count.times() as tap:
         for number, totals in enumerate(parts):
             offset = (taps + tap * (4 * len(parts))).offset(number)
-            update(isa, w + tap * size, [start + offset for start in starts], totals)
+            update(isa, w + (tap * len(parts) + number) * size, [start + offset for start in starts], totals)
         if update is add_dots and size > CACHE_LINE:  # the next block's weights, which may be far from the core
             for line in range(0, size, CACHE_LINE):
                 (w + (count + tap) * size + line).prefetch()

@@ -83,7 +83,7 @@ def test_a_concatenation_that_rescales_its_parts(isa):
     np.testing.assert_array_equal(bittrue.Simulator(program, 1, isa).trace(samples)["y"], right)
 
 
-def test_layers_that_are_folded_twinned_or_summed_in_two_goes(isa):
+def test_layers_that_are_folded_or_summed_in_two_goes(isa):
     net = Net()
     x = net.input(3, 9, 12)
     for inputs, outputs in itertools.pairwise([3, 16, 16, 8, 8, 3, 21]):
