@@ -13,7 +13,20 @@ from bittrue.golden.tuning import series_settings, tuned_calls
 from bittrue.graphs.chebyshev import Series
 from bittrue.graphs.errors import InputError
 from bittrue.graphs.formats import Format, Minifloat
-from bittrue.graphs.ops import Array, Conv, Lookup, Move, Pool, Product, Shape, Shrink, Sum, Transform, Window
+from bittrue.graphs.ops import (
+    Array,
+    Conv,
+    Lookup,
+    Move,
+    Pool,
+    Product,
+    Shape,
+    Shrink,
+    Sum,
+    Transform,
+    Window,
+    constants_of,
+)
 from bittrue.graphs.plan import check_known
 from bittrue.graphs.program import Program, Step
 from bittrue.graphs.rounding import Rounding
@@ -212,7 +225,7 @@ def _count_limbs(step: Step) -> int:
     def bits(*numbers: object) -> int:
         return max(int(np.max(np.abs(np.array(number, np.float64)))).bit_length() for number in numbers)
 
-    own = [value for value in vars(step.op).values() if isinstance(value, np.ndarray) and not isinstance(step.op, Move)]
+    own = [] if isinstance(step.op, Move) else constants_of(step.op)
     inputs = [bits(x.format.low, x.format.high) for x in step.inputs]
     total = max((sum if isinstance(step.op, Product) else max)(inputs) + bits(1, *own) + 28, bits(step.bias))
     if path:

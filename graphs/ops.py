@@ -249,6 +249,10 @@ class Move:
         return self.shape
 
 
+def constants_of(op: object) -> list[Array]:
+    return [value for value in vars(op).values() if isinstance(value, np.ndarray)]
+
+
 def is_fixed(op: object) -> bool:
     return isinstance(op, Conv) and op.fixed
 

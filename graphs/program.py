@@ -4,10 +4,9 @@ It is the contract between the three executors. docs/arithmetic.md gives each fo
 """
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any
 
 import numpy as np
 
@@ -27,11 +26,13 @@ from bittrue.graphs.ops import (
     Shrink,
     Sum,
     Transform,
+    constants_of,
     count_macs,
     require,
     selects,
 )
 from bittrue.graphs.ports import Port
+from bittrue.graphs.ranges import WORD_LIMIT, SumBounds
 from bittrue.graphs.rounding import Rounding
 from bittrue.graphs.samples import Samples, by_input
 from bittrue.graphs.whole import is_whole, unbounded
@@ -40,8 +41,6 @@ Op = Conv | Pool | Sum | Product | Lookup | Transform | Shrink | Move
 
 MAX_SUM_BITS = 1000
 """Before or after the requantiser's multiplier. An exact sum of float32 products takes under 600."""
-WORD_LIMIT = 2**61
-"""Numbers below this can be rounded within 64 bits."""
 
 
 def _constant(value: int) -> Array:
@@ -190,7 +189,7 @@ class Step:
     @cached_property
     def exact_range(self) -> tuple[Array, Array]:
         """The least and greatest exact sum, broadcasting to the output. Partial sums from the bias on lie within."""
-        return self._bound_sums((lambda a: np.asarray(a, np.int64)) if self.fits_words else unbounded)
+        return self._sums.as_numbers((lambda a: np.asarray(a, np.int64)) if self.fits_words else unbounded)
 
     @property
     def exact_accumulator(self) -> Fixed:
@@ -249,61 +248,19 @@ class Step:
 
     @property
     def _constants(self) -> list[Array]:
-        own = [value for value in vars(self.op).values() if isinstance(value, np.ndarray)]
-        return [self.bias, self.requantizer.multiplier, self.requantizer.offset, *own]
+        return [self.bias, self.requantizer.multiplier, self.requantizer.offset, *constants_of(self.op)]
 
     @cached_property
     def _largest(self) -> float:
         """About the largest exact number on the way, in float since the integers of the real proof could overflow."""
         r = self.requantizer
         with np.errstate(all="ignore"):
-            sums = np.maximum(*map(np.abs, self._bound_sums(lambda a: np.asarray(a, np.float64))))
+            sums = np.maximum(*map(np.abs, self._sums.as_numbers(lambda a: np.asarray(a, np.float64))))
             return float(np.maximum(sums, sums * np.abs(r.multiplier) + np.abs(r.offset)).max())
 
-    def _bound_sums(self, number: Callable[[Any], Array]) -> tuple[Array, Array]:
-        lows, highs = number(np.array([(tensor.low, tensor.high) for tensor in self.inputs], object)).T
-        match self.op:
-            case Conv():
-                up, down = map(number, self._weight_totals)
-                if self.datapath:
-                    up, down = (total * number(np.ldexp(1.0, self.datapath.lift)) for total in (up, down))
-                low, high = up * lows[0] + down * highs[0], up * highs[0] + down * lows[0]
-            case Sum(gains):
-                up, down = number(gains.clip(min=0)), number(gains.clip(max=0))
-                low, high = lows @ up + highs @ down, highs @ up + lows @ down
-            case Pool("sum", window):
-                low, high = lows * math.prod(window.kernel), highs * math.prod(window.kernel)
-            case Product():
-                corners = np.outer(np.append(lows[:1], highs[:1]), np.append(lows[1:], highs[1:]))
-                low, high = (
-                    corners.min() * (self.inputs[0] != self.inputs[1]),
-                    corners.max(),
-                )  # a square is not negative
-            case Lookup(table):
-                low, high = number(np.array([table.min(initial=0), table.max(initial=0)]))
-            case Transform(axis=axis, matrix=matrix):
-                up, down = (
-                    np.expand_dims(number(part).sum(axis=1), (1 - axis, 2))
-                    for part in (matrix.clip(min=0), matrix.clip(max=0))
-                )
-                low, high = up * lows[0] + down * highs[0], up * highs[0] + down * lows[0]
-            case Shrink(gains):
-                up, down = (number(np.moveaxis(part, 0, -1)) for part in (gains.clip(min=0), gains.clip(max=0)))
-                low, high = (up @ lows + down @ highs)[..., None], (up @ highs + down @ lows)[..., None]
-            case _:
-                low, high = lows.min(), highs.max()
-        return number(self.bias) + low, number(self.bias) + high
-
     @cached_property
-    def _weight_totals(self) -> tuple[Array, Array]:
-        """Each output's positive and negative weights, added up: exactly, or rounded outward if they are huge."""
-        assert isinstance(self.op, Conv)
-        weights = self.op.weights.reshape(self.shape[2], -1)
-        if weights.dtype.kind == "i" and max(-int(weights.min()), int(weights.max())) * weights.shape[1] < WORD_LIMIT:
-            up = weights.clip(min=0).sum(axis=1, dtype=np.int64)
-            return up, weights.sum(axis=1, dtype=np.int64) - up
-        up, down = (part.sum(axis=1, dtype=np.float64) for part in (weights.clip(min=0), weights.clip(max=0)))
-        return np.ceil(up * (1 + 2.0**-30)), np.floor(down * (1 + 2.0**-30))
+    def _sums(self) -> SumBounds:
+        return SumBounds(self.op, self.inputs, self.bias, self.datapath.lift if self.datapath else None)
 
 
 def _round_up(value: int, format: Format) -> int:

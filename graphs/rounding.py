@@ -43,3 +43,17 @@ class Rounding(StrEnum):
         outward = np.where(values < 0, self.outward[1], self.outward[0])
         grows = np.where(rest == 0.5, outward, rest > 0.5) if self.is_nearest else (rest > 0) & outward
         return np.asarray(np.copysign(whole + grows, values))
+
+
+QONNX_ROUNDINGS = {
+    "ROUND": Rounding.EVEN,
+    "HALF_EVEN": Rounding.EVEN,
+    "HALF_UP": Rounding.AWAY,
+    "HALF_DOWN": Rounding.INWARD,
+    "FLOOR": Rounding.FLOOR,
+    "CEIL": Rounding.CEIL,
+    "DOWN": Rounding.ZERO,
+    "ROUND_TO_ZERO": Rounding.ZERO,
+    "UP": Rounding.OUTWARD,
+}
+"""By QONNX's names for them. Of two names for one mode, exports use the first."""

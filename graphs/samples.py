@@ -17,9 +17,14 @@ def count_samples(samples: Mapping[str, Array]) -> int:
     return len(next(iter(samples.values())))
 
 
+def slices(count: int, size: int) -> list[slice]:
+    """So many samples, `size` at a time."""
+    return [slice(start, start + size) for start in range(0, count, size)]
+
+
 def batches(samples: Mapping[str, Array], size: int) -> Iterator[dict[str, Array]]:
-    for start in range(0, count_samples(samples), size):
-        yield {name: x[start : start + size] for name, x in samples.items()}
+    for part in slices(count_samples(samples), size):
+        yield {name: x[part] for name, x in samples.items()}
 
 
 def by_input(samples: Samples, ports: Sequence[Port]) -> dict[str, Array]:

@@ -18,6 +18,7 @@ from bittrue.graphs.errors import InputError
 from bittrue.graphs.files import cache_folder, check_replaceable, replacing
 from bittrue.graphs.program import Program
 from bittrue.graphs.progress import notify, progress
+from bittrue.graphs.samples import count_samples
 from bittrue.hdl.bench import frames as packing
 from bittrue.hdl.bench import run
 from bittrue.hdl.delivery import Trace, pack_vectors
@@ -137,7 +138,7 @@ class DesignFolder:
                         failure = self._with_waveform(failure, tool, work, arguments)
                     elif keep:
                         keep(self._read_outputs(work))
-                count = len(next(iter(trace.values())))
+                count = count_samples(trace)
                 done, measured = done + count, measured or passes[0]
                 values += sum(p["values"] for p in passes)
                 mismatches += sum(p["mismatches"] for p in passes)

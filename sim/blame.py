@@ -16,6 +16,7 @@ from bittrue.graphs.graph import Graph, Node
 from bittrue.graphs.ops import Array, Conv
 from bittrue.graphs.plan import LayerPlan, Plan
 from bittrue.graphs.program import Program, Step, Tensor
+from bittrue.graphs.samples import slices
 from bittrue.sim.calibration import Calibration, Spread
 from bittrue.sim.engine import Simulator, run_step
 from bittrue.sim.lowering import source_of
@@ -43,12 +44,8 @@ class Ablation:
     def noise(self, name: str, disturbed: Array) -> float:
         """The squared error of the outputs when the tensor `name` is `disturbed`, as a share of their energy."""
         later = nx.descendants(self.graph.dag, name)
-        nodes, total, batch = (
-            [node for node in self.graph.nodes if node.name in later],
-            0.0,
-            evaluate.batch_size(self.graph),
-        )
-        for part in (slice(start, start + batch) for start in range(0, len(disturbed), batch)):
+        nodes, total = [node for node in self.graph.nodes if node.name in later], 0.0
+        for part in slices(len(disturbed), evaluate.batch_size(self.graph)):
             changed = {name: disturbed[part].astype(np.float32)}
             for node in nodes:
                 changed[node.name] = evaluate.evaluate(

@@ -11,6 +11,7 @@ from bittrue.graphs.graph import Graph, Node
 from bittrue.graphs.ops import Array, Conv, Lookup, Pool, Shape, Transform, is_fixed, selects
 from bittrue.graphs.program import Program, Step
 from bittrue.graphs.rounding import Rounding
+from bittrue.graphs.samples import slices
 from bittrue.sim.engine import Simulator, record_exact_sums, run_step
 from bittrue.sim.lowering import OPERAND, source_of
 from bittrue.sim.metrics import Noise
@@ -98,9 +99,7 @@ def measure(simulator: Simulator, graph: Graph | None, samples: Mapping[str, Arr
     values = Simulator(program, simulator.threads).trace(samples, frames)
     noises = {name: Noise() for name in values}
     if graph:
-        batch = evaluate.batch_size(graph)
-        for start in range(0, len(frames), batch):
-            part = slice(start, start + batch)
+        for part in slices(len(frames), evaluate.batch_size(graph)):
             for name, meant in evaluate.trace(graph, {name: x[part] for name, x in samples.items()}):
                 for copy in noises.keys() & {name, name + OPERAND}:
                     noises[copy].add(values[copy][part] * program.tensors[copy].scale, meant)

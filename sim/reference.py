@@ -13,7 +13,7 @@ from bittrue.graphs.importer.runtime import RUNTIME_ERRORS, open_session
 from bittrue.graphs.importer.values import INTEGERS, type_name
 from bittrue.graphs.ops import Array
 from bittrue.graphs.preprocessing import Preprocessing
-from bittrue.graphs.samples import count_samples
+from bittrue.graphs.samples import batches, count_samples
 
 _CHECKED_SAMPLES = 3
 _BATCH_FACTOR = 4  # onnxruntime likes somewhat larger batches than NumPy does
@@ -52,11 +52,7 @@ class Reference:
 
     def run(self, samples: Mapping[str, Array]) -> dict[str, Array]:
         """The model's outputs by name, from raw samples by input name."""
-        count = count_samples(samples)
-        parts = [
-            self._run_batch({name: x[start : start + self._batch] for name, x in samples.items()})
-            for start in range(0, count, self._batch)
-        ]
+        parts = list(map(self._run_batch, batches(samples, self._batch)))
         return {name: np.concatenate([part[name] for part in parts]) for name in parts[0]}
 
     def _run_batch(self, samples: Mapping[str, Array]) -> dict[str, Array]:

@@ -3,7 +3,6 @@
 Its sums are float32 and exact accumulators, so it only guides the training. Every score comes from the fast engine.
 """
 
-import math
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 from functools import reduce
@@ -11,13 +10,13 @@ from functools import reduce
 import numpy as np
 import torch
 from torch import Tensor, nn
-from torch.nn import functional
 
 from bittrue.graphs.formats import Format, Minifloat, Signs
-from bittrue.graphs.ops import Array, Conv, Lookup, Move, Pool, Product, Shrink, Sum, Transform, Window, compact
+from bittrue.graphs.ops import Array, Conv, Lookup, Move, Pool, Product, Shrink, Sum, Transform, compact
 from bittrue.graphs.program import Program, Step
 from bittrue.graphs.rounding import Rounding
 from bittrue.graphs.whole import narrowest, whole
+from bittrue.training.windows import convolve, pool
 
 _DIRECTED = {Rounding.FLOOR: torch.floor, Rounding.CEIL: torch.ceil, Rounding.ZERO: torch.trunc}
 _FINEST_GAP = 1 / 64  # of the weights' size: finer weights must still move enough to make up for coarse activations
@@ -147,15 +146,10 @@ class Layer(nn.Module):
                 # The gain is the same at every position, so it goes into the weights, which are far fewer.
                 uniform = self.gain.shape[1:] == (1, 1)
                 weights = weights * self.gain.reshape(-1, 1, 1, 1) if uniform else weights
-                is_even = window.pads[:2] == window.pads[2:]
-                x, pads = (x, window.pads[:2]) if is_even else (_pad(x, window, 0.0), (0, 0))
-                y = functional.conv2d(x, weights, None, window.stride, pads, window.dilation, groups)
+                y = convolve(x, weights, None, window, groups)
                 y = (y if uniform else y * self.gain) + (self.offset + self.correction * self.size)
-            case Pool("max", window):
-                y = functional.max_pool2d(_pad(x, window, -math.inf), window.kernel, window.stride, 0, window.dilation)
-            case Pool(_, window):
-                ones = x.new_ones(x.shape[1], 1, *window.kernel)
-                y = functional.conv2d(_pad(x, window, 0.0), ones, None, window.stride, 0, window.dilation, x.shape[1])
+            case Pool():
+                y = pool(x, step.op)
             case Sum():
                 y = sum(
                     (term * gain[:, None, None] for term, gain in zip(inputs[1:], self.constant[1:], strict=True)),
@@ -213,11 +207,6 @@ class Layer(nn.Module):
             where=self.worth != 0,
         )
         return replace(step, op=replace(step.op, weights=weights), bias=compact(whole(step.bias + np.rint(added))))
-
-
-def _pad(x: Tensor, window: Window, value: float) -> Tensor:
-    top, left, bottom, right = window.pads
-    return functional.pad(x, (left, right, top, bottom), value=value) if any(window.pads) else x
 
 
 class Network(nn.Module):

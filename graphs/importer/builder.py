@@ -15,7 +15,18 @@ from bittrue.graphs.formats import Grid
 from bittrue.graphs.graph import FloatOp, Function, Node
 from bittrue.graphs.importer.table import Refusal
 from bittrue.graphs.importer.values import FLOATS, INTEGERS, Activation
-from bittrue.graphs.ops import MAX_TENSOR_SIZE, Array, Move, Product, Shape, Sum, Transform, Window, compact
+from bittrue.graphs.ops import (
+    MAX_TENSOR_SIZE,
+    Array,
+    Move,
+    Product,
+    Shape,
+    Sum,
+    Transform,
+    Window,
+    compact,
+    constants_of,
+)
 from bittrue.graphs.ports import Port
 
 
@@ -61,7 +72,7 @@ class Builder:
         """Add a node under the name of the ONNX node in hand, and return its tensor."""
         shape = op.output_shape([self.shapes[name] for name in inputs])
         gain, offset = compact(np.asarray(gain, np.float64)), compact(np.asarray(offset, np.float64))
-        constants = [gain, offset, *(value for value in vars(op).values() if isinstance(value, np.ndarray))]
+        constants = [gain, offset, *constants_of(op)]
         if not all(np.isfinite(constant).all() for constant in constants):
             raise Refusal("its constants hold or lead to NaN or infinity")
         name = self.declare(self.name + (":move" if isinstance(op, Move) else suffix), shape)

@@ -9,7 +9,7 @@ from onnx import TensorProto
 from bittrue.graphs.formats import MAX_BITS, Fixed, Format, Grid, Minifloat, Scaled, Signs
 from bittrue.graphs.importer.builder import Builder
 from bittrue.graphs.importer.products import conv, matmul
-from bittrue.graphs.importer.table import QONNX_DOMAINS, Refusal, operator
+from bittrue.graphs.importer.table import OPERATORS, QONNX_DOMAINS, Refusal, operator
 from bittrue.graphs.importer.values import (
     INTEGERS,
     Activation,
@@ -21,22 +21,10 @@ from bittrue.graphs.importer.values import (
     type_name,
 )
 from bittrue.graphs.ops import Array
-from bittrue.graphs.rounding import Rounding
+from bittrue.graphs.rounding import QONNX_ROUNDINGS, Rounding
 from bittrue.graphs.whole import narrowest
 
-_QONNX_ROUNDINGS = {
-    "ROUND": Rounding.EVEN,
-    "HALF_EVEN": Rounding.EVEN,
-    "HALF_UP": Rounding.AWAY,
-    "HALF_DOWN": Rounding.INWARD,
-    "FLOOR": Rounding.FLOOR,
-    "CEIL": Rounding.CEIL,
-    "DOWN": Rounding.ZERO,
-    "ROUND_TO_ZERO": Rounding.ZERO,
-    "UP": Rounding.OUTWARD,
-}
 _UNBOUNDED = Fixed(MAX_BITS)
-_CONV_ATTRIBUTES = {"auto_pad", "dilations", "group", "kernel_shape", "pads", "strides"}
 
 
 def _scales(value: Value, role: str) -> Array:
@@ -136,19 +124,14 @@ def dequantize_linear(
 _ONE = Constant(np.ones((), np.float32))
 
 
-def _conv_attributes(attributes: dict[str, Any]) -> dict[str, Any]:
-    for name in attributes.keys() - _CONV_ATTRIBUTES:
-        raise Refusal(f"the attribute {name} is not supported", name)
-    return attributes
-
-
 @operator("ConvInteger", moves=True)
 def conv_integer(
     g: Builder, x: Value, w: Value, x_zero: Value | None = None, w_zero: Value | None = None, **attributes: Any
 ) -> Activation:
     """As Conv."""
+    OPERATORS["Conv"].check_attributes(attributes)
     x, w = dequantize_linear(g, x, _ONE, x_zero), dequantize_linear(g, w, _ONE, w_zero, axis=0)
-    return replace(conv(g, g.decoded(activation(x, "x")), w, **_conv_attributes(attributes)), dtype=TensorProto.INT32)
+    return replace(conv(g, g.decoded(activation(x, "x")), w, **attributes), dtype=TensorProto.INT32)
 
 
 @operator("QLinearConv", moves=True)
@@ -166,9 +149,10 @@ def qlinear_conv(
     **attributes: Any,
 ) -> Value:
     """As Conv."""
+    OPERATORS["Conv"].check_attributes(attributes)
     x, w = dequantize_linear(g, x, x_scale, x_zero), dequantize_linear(g, w, w_scale, w_zero, axis=0)
     bias = Constant(constant(b, "B", 0) * _scales(x_scale, "x_scale") * _scales(w_scale, "w_scale"))
-    y = conv(g, g.decoded(activation(x, "x")), w, bias, **_conv_attributes(attributes))
+    y = conv(g, g.decoded(activation(x, "x")), w, bias, **attributes)
     return quantize_linear(g, y, y_scale, y_zero)
 
 
@@ -195,9 +179,9 @@ def qlinear_matmul(
 
 
 def _rounding(mode: str) -> Rounding:
-    if mode.upper() not in _QONNX_ROUNDINGS:
-        raise Refusal(f"rounding_mode is {mode}; the supported ones are {', '.join(_QONNX_ROUNDINGS)}", "rounding_mode")
-    return _QONNX_ROUNDINGS[mode.upper()]
+    if mode.upper() not in QONNX_ROUNDINGS:
+        raise Refusal(f"rounding_mode is {mode}; the supported ones are {', '.join(QONNX_ROUNDINGS)}", "rounding_mode")
+    return QONNX_ROUNDINGS[mode.upper()]
 
 
 def _whole(value: Value, role: str, low: int, high: int) -> int:

@@ -9,7 +9,7 @@ import onnx
 import onnxruntime
 from onnx import helper, numpy_helper
 
-from bittrue.graphs.importer.table import Refusal
+from bittrue.graphs.importer.table import ONNX_DOMAINS, Refusal
 from bittrue.graphs.ops import Array
 
 RUNTIME_ERRORS = tuple(
@@ -27,7 +27,7 @@ def open_session(model: onnx.ModelProto, threads: int = 1, *, optimize: bool = T
     """A quiet CPU session. Brings `model`'s version numbers down to those that onnxruntime knows."""
     model.ir_version = max(4, min(model.ir_version, _IR_VERSION))
     for opset in model.opset_import:
-        if opset.domain in ("", "ai.onnx"):
+        if opset.domain in ONNX_DOMAINS:
             opset.version = min(opset.version, _newest_opset())
     return _session(model, threads, optimize)
 
