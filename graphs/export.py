@@ -11,7 +11,7 @@ import onnx
 from bittrue.graphs.errors import InputError
 from bittrue.graphs.formats import Minifloat
 from bittrue.graphs.onnx_writer import FLOAT32_RANGE, ROUNDING_NAMES, OnnxWriter
-from bittrue.graphs.ops import Conv, Lookup
+from bittrue.graphs.ops import Array, Conv, Lookup
 from bittrue.graphs.program import Program, Step, Tensor
 from bittrue.graphs.rounding import Rounding
 
@@ -32,21 +32,25 @@ def to_onnx(program: Program, dialect: Literal["qonnx", "qdq"]) -> onnx.ModelPro
 
 def inexact_steps(program: Program) -> list[str]:
     """Those that a float32 runtime may get a step wrong on: large sums, or scales that are not powers of two."""
+    return [step.name for step in program.steps if not isinstance(step.op, Lookup) and not _fits_float32(step)]
 
-    def is_exact(step: Step) -> bool:
-        scales = [
-            step.scale,
-            *(x.scale for x in step.inputs),
-            *np.abs(step.weight_scales if step.weight_scales is not None else []),
-        ]
-        low, high = step.scaled_range
-        size = np.maximum(abs(low), abs(high)).astype(np.float64)
-        r = step.requantizer
-        plain = not r.offset.any() and (np.abs(np.frexp(r.multiplier)[0]) == 0.5).all()
-        size = size / np.abs(r.multiplier) if plain else size
-        return bool(size.max() <= 2**_FLOAT32_BITS and (np.frexp(scales)[0] == 0.5).all())
 
-    return [step.name for step in program.steps if not isinstance(step.op, Lookup) and not is_exact(step)]
+def _fits_float32(step: Step) -> bool:
+    r, weight_scales = step.requantizer, np.ones(1) if step.weight_scales is None else step.weight_scales
+    low, high, bias, multiplier, offset = (
+        np.asarray(a, np.float64) for a in (*step.sum_range, step.bias, r.multiplier, r.offset)
+    )
+    # A power of two alone only changes the exponent.
+    multiplier = np.where(_is_power_of_two(multiplier) & (offset == 0), 1, multiplier)
+    # A runtime may start from the bias, or add it last.
+    values = [sums * multiplier for end in (low, high) for sums in (end, end - bias)]
+    values += [sums * multiplier + offset for sums in (low, high)]
+    scales = np.array([step.scale, *(x.scale for x in step.inputs), *weight_scales])
+    return all(abs(each).max() <= 2**_FLOAT32_BITS for each in values) and bool(_is_power_of_two(scales).all())
+
+
+def _is_power_of_two(values: Array) -> Array:
+    return np.asarray(abs(np.frexp(values)[0]) == 0.5)
 
 
 def _problems(program: Program, is_qonnx: bool) -> list[tuple[str, str]]:
