@@ -17,7 +17,10 @@ _COPY = Sum(np.ones((1, 1)))
 
 
 def find_soft_thresholds(graph: Graph) -> Graph:
-    """They are spelt `sign(z) * relu(|z| - t)` or `relu(z - t) - relu(-z - t)`. A sum of several becomes one Shrink."""
+    """They are spelt `sign(z) * relu(|z| - t)`, `relu(z - t) - relu(-z - t)` or `z - clamp(z, -t, t)`.
+
+    A sum of several becomes one Shrink.
+    """
     nodes: dict[str, Node] = {}
     for node in graph.nodes:
         makers = [nodes[name] for name in node.inputs if name in nodes]
@@ -55,7 +58,21 @@ def _spelt_out(node: Node, makers: list[Node], nodes: dict[str, Node]) -> tuple[
                 and first.inputs == second.inputs
             ):
                 return first.inputs[0], offset
-    return None
+    return _less_its_clamp(node, nodes)
+
+
+def _less_its_clamp(node: Node, nodes: dict[str, Node]) -> tuple[str, Array] | None:
+    """Limits for each frequency make the clamp a chain of offsets and clips."""
+    (z, name), chain = node.inputs, []
+    while name != z and (link := nodes.get(name)) and link.only_scales and (link.gain == 1).all() and not link.grid:
+        chain.append(link)
+        [name] = link.inputs
+    offset, low, high = 0 * _ONE, -np.inf * _ONE, np.inf * _ONE
+    for link in reversed(chain):
+        offset = offset + link.offset
+        low, high = ((end + link.offset).clip(link.low, link.high) for end in (low, high))
+    subtracts = name == z and isinstance(node.op, Sum) and node.op.gains.tolist() == [[1], [-1]] and not offset.any()
+    return (z, low) if subtracts and low.shape[2] == 1 and np.isfinite(low).all() and (low == -high).all() else None
 
 
 def crop_in_transforms(graph: Graph) -> Graph:
@@ -91,9 +108,8 @@ def _columns_first(graph: Graph) -> Graph:
         if second and _is_forward(first) and _is_forward(second) and _is_linear(first) and first.gain.size == 1:
             rows, columns = nodes[first.name].op, second.op
             if isinstance(rows, Transform) and isinstance(columns, Transform) and (rows.axis, columns.axis) == (1, 0):
-                nodes[first.name] = replace(
-                    first, op=columns, shape=columns.output_shape([graph.shapes[first.inputs[0]]])
-                )
+                given = nodes[first.inputs[0]].shape if first.inputs[0] in nodes else graph.shapes[first.inputs[0]]
+                nodes[first.name] = replace(first, op=columns, shape=columns.output_shape([given]))
                 nodes[second.name] = replace(second, op=rows)
     return replace(graph, nodes=tuple(nodes.values()))
 

@@ -61,7 +61,7 @@ def _forward(g: Builder, tensor: str, axis: int, matrix: Array, places: Array) -
 
 def _inverse(g: Builder, tensor: str, axis: int, matrix: Array, places: Array) -> tuple[str, Array] | None:
     length, size = matrix.shape
-    if length > size or len(places) != size:
+    if not 1 < length <= size or len(places) != size:  # any one row at all is a multiple of the first
         return None
     for kind in (kind for kind in transforms.KINDS if transforms.has_size(kind, size)):
         known = transforms.matrix(kind, size, True)[:length]

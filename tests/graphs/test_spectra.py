@@ -31,6 +31,8 @@ def layer(kind, height, width, branches=1, spelling="sign", spoil=0.0):
         t = net.rng.uniform(-0.05, 0.05, sizes).clip(min=0)
         if spelling == "sign":
             shrunk = net.Mul(net.Sign(z), net.Relu(net.Sub(net.Abs(z), t)))
+        elif spelling == "clamp":
+            shrunk = net.Sub(z, net.Min(net.Max(z, -t), t))
         else:
             shrunk = net.Sub(net.Relu(net.Sub(z, t)), net.Relu(net.Sub(net.Neg(z), t)))
         parts.append(net.Unsqueeze(shrunk, [-1]))
@@ -44,7 +46,9 @@ def census(graph):
 
 
 @pytest.mark.parametrize("kind", transforms.KINDS)
-@pytest.mark.parametrize(("height", "width", "branches", "spelling"), [(8, 16, 1, "sign"), (7, 14, 3, "relu")])
+@pytest.mark.parametrize(
+    ("height", "width", "branches", "spelling"), [(8, 16, 1, "sign"), (7, 14, 3, "relu"), (8, 8, 2, "clamp")]
+)
 def test_a_layer_comes_down_to_its_bones(kind, height, width, branches, spelling):
     model, samples = layer(kind, height, width, branches, spelling)
     graph = bittrue.load(model).graph()
@@ -63,6 +67,28 @@ def test_a_matrix_that_is_only_nearly_known_stays_a_plain_product():
     model, samples = layer("hadamard", 8, 8, spoil=1e-3)
     assert census(bittrue.load(model).graph())["hadamard"] <= 2
     assert_follows_onnxruntime(model, samples, decibels=50)
+
+
+def test_a_learnt_layer_with_one_output_is_no_cropped_transform():
+    net = Net(opset=17)
+    y = net.MatMul(net.Relu(net.Conv(net.input(3, 8, 8), net.random(4, 3, 1, 1))), net.random(8, 1), name="last")
+    program = bittrue.quantize(net.model(y), net.samples(), weight_bits=3)
+    assert [step.weight_format.bits for step in program.steps if step.name == "last"] == [3]
+
+
+@pytest.mark.parametrize(("low", "high", "shrinks"), [(-0.5, 0.5, 1), (-0.5, 0.25, 0), (0.0, 6.0, 0)])
+def test_only_an_even_clamp_is_part_of_a_soft_threshold(low, high, shrinks):
+    net = Net(opset=17)
+    z = net.Conv(net.input(3, 4, 4), net.random(4, 3, 1, 1))
+    model = net.model(net.Sub(z, net.Clip(z, low, high)))
+    assert census(bittrue.load(model).graph())["Shrink"] == shrinks
+    assert_follows_onnxruntime(model, net.samples())
+
+
+def test_three_padded_transforms_in_a_row():
+    net, four, eight = Net(opset=17), *(transforms.matrix("hadamard", n, False).astype(np.float32) for n in (4, 8))
+    model = net.model(net.MatMul(eight[:, :4], net.MatMul(four[:, :3], net.MatMul(net.input(2, 3, 3), four[:3]))))
+    assert_follows_onnxruntime(model, net.samples())
 
 
 def test_each_frequency_gets_its_own_scale():
