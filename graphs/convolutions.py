@@ -10,7 +10,7 @@ from onnx import helper, numpy_helper
 
 from bittrue.graphs.graph import Graph, Node
 from bittrue.graphs.importer import Model
-from bittrue.graphs.importer.convert import Converter
+from bittrue.graphs.importer.convert import Converter, attributes_of
 from bittrue.graphs.importer.table import OPERATORS, Refusal
 from bittrue.graphs.importer.values import Activation, Constant
 from bittrue.graphs.importer.windows import as_image, pair, sliding
@@ -43,8 +43,7 @@ class Convolution:
 
     @property
     def attributes(self) -> dict[str, Any]:
-        values = {attribute.name: helper.get_attribute_value(attribute) for attribute in self.proto.attribute}
-        return {name: value.decode() if isinstance(value, bytes) else value for name, value in values.items()}
+        return attributes_of(self.proto)
 
     @property
     def groups(self) -> int:

@@ -14,7 +14,7 @@ from bittrue.graphs.formats import MAX_BIAS, MAX_FRACTION, Fixed, Format, Minifl
 from bittrue.graphs.graph import Graph, Node
 from bittrue.graphs.ops import Array, Conv
 from bittrue.graphs.progress import progress
-from bittrue.graphs.samples import count_samples
+from bittrue.graphs.samples import batches, count_samples
 
 _MOST_SAMPLES, _FEWEST_SAMPLES = 512, 16
 _VALUE_BUDGET, _MAC_BUDGET = 2**26, 2**36
@@ -185,8 +185,7 @@ class Calibration:
         self.examples = {node.name: Examples(node, self.count) for node in convs}
         batch = evaluate.batch_size(graph)
         with progress("Calibrating", self.count) as advance, np.errstate(all="ignore"):
-            for start in range(0, self.count, batch):
-                part = {name: x[start : start + batch] for name, x in samples.items()}
+            for number, part in enumerate(batches(samples, batch)):
                 # In float64, so that one CPU's order of summation does not lead to other codes than another's.
                 for name, values in evaluate.trace(graph, part, np.float64):
                     self.spreads[name].add(values)
@@ -196,5 +195,5 @@ class Calibration:
                             "Check the samples, the preprocessing and the model's weights."
                         )
                     for reader in self.examples.keys() & graph.dag.successors(name):
-                        self.examples[reader].add(values, start)
-                advance(min(batch, self.count - start))
+                        self.examples[reader].add(values, number * batch)
+                advance(count_samples(part))

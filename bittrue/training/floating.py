@@ -19,6 +19,7 @@ from bittrue.graphs.graph import Function, Graph, Node
 from bittrue.graphs.importer.builder import numbered
 from bittrue.graphs.ops import Array, Conv, Move, Pool, Product, Sum, Transform, Window
 from bittrue.graphs.progress import notify, progress
+from bittrue.training.windows import convolve, pool
 
 Lesson = Callable[[Array], tuple[dict[str, Array], dict[str, Array]]]
 """For some indices, the raw samples and the outputs that are wanted, ahead of any Softmax and in the model's layout."""
@@ -82,12 +83,8 @@ class Network:
                 return learning
             case Conv(weights, window, groups):
                 return functools.partial(_convolve, weights=_tensor(weights), bias=None, window=window, groups=groups)
-            case Pool("max", w):
-                return lambda x: functional.max_pool2d(
-                    _padded(x, w, -math.inf), w.kernel, w.stride, 0, w.dilation
-                ).permute(0, 2, 3, 1)
-            case Pool(_, window):
-                return lambda x: _convolve(x, torch.ones(x.shape[3], *window.kernel, 1), None, window, x.shape[3])
+            case Pool():
+                return lambda x: pool(x.movedim(3, 1), op).movedim(1, 3)
             case Sum(gains):
                 return lambda *terms: functools.reduce(
                     torch.add, (x if (g == 1).all() else x * _tensor(g) for x, g in zip(terms, gains, strict=True))
@@ -207,19 +204,8 @@ def _tensor(array: Array) -> Tensor:
     return torch.from_numpy(np.array(array, np.float32, order="C"))
 
 
-def _padded(x: Tensor, window: Window, value: float) -> Tensor:
-    top, left, bottom, right = window.pads
-    return functional.pad(x, (0, 0, left, right, top, bottom), value=value).permute(0, 3, 1, 2)
-
-
 def _convolve(x: Tensor, weights: Tensor, bias: Tensor | None, window: Window, groups: int) -> Tensor:
-    even = window.pads[:2] == window.pads[2:]
-    x, pads = (x.permute(0, 3, 1, 2), window.pads[:2]) if even else (_padded(x, window, 0.0), (0, 0))
-    weights = weights.permute(0, 3, 1, 2)
-    if x.shape[3] + 2 * pads[1] < window.span(1) + window.stride[1]:
-        # With channels last and one strided column of outputs, PyTorch 2.13 can return memory that it never wrote.
-        x, weights = (tensor.clone(memory_format=torch.contiguous_format) for tensor in (x, weights))
-    return functional.conv2d(x, weights, bias, window.stride, pads, window.dilation, groups).permute(0, 2, 3, 1)
+    return convolve(x.movedim(3, 1), weights.movedim(3, 1), bias, window, groups).movedim(1, 3)
 
 
 def _apply(function: Callable[[Array], Array], x: Tensor) -> Tensor:

@@ -88,7 +88,7 @@ class Converter:
         node = self.g.node
         entry = OPERATORS.get(node.op_type)
         entry = entry if entry and node.domain in entry.domains else None
-        attributes = {attribute.name: _attribute(attribute) for attribute in node.attribute}
+        attributes = attributes_of(node)
         known = not self.unknown.intersection(node.input)
         inputs = [self._value(name) if name else None for name in node.input] if known else []
         constant = known and not any(isinstance(value, Activation) for value in inputs)
@@ -230,9 +230,9 @@ def _needed(nodes: Sequence[onnx.NodeProto], outputs: Sequence[str]) -> list[onn
     return needed[::-1]
 
 
-def _attribute(attribute: onnx.AttributeProto) -> Any:
-    value = helper.get_attribute_value(attribute)
-    return value.decode() if isinstance(value, bytes) else value
+def attributes_of(node: onnx.NodeProto) -> dict[str, Any]:
+    values = {attribute.name: helper.get_attribute_value(attribute) for attribute in node.attribute}
+    return {name: value.decode() if isinstance(value, bytes) else value for name, value in values.items()}
 
 
 def _widened(array: Array) -> Constant:
