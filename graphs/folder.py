@@ -2,39 +2,57 @@
 
 import hashlib
 import json
-from collections.abc import Mapping
-from contextlib import ExitStack
+from collections.abc import Iterable, Mapping
+from contextlib import ExitStack, suppress
+from functools import partial
 from pathlib import Path
 
+from filelock import FileLock
+
 from bittrue.graphs.errors import InputError
-from bittrue.graphs.files import check_replaceable, replacing
+from bittrue.graphs.files import cache_folder, check_replaceable, replacing
 
 MANIFEST = ".bittrue-files.json"
 """For each file that bittrue wrote, the digests that it may have."""
 
 
+def check_folder(folder: Path, names: Iterable[str]) -> None:
+    """Refuse now, ahead of long work, the files that `write_folder` would refuse to replace."""
+    known = _read_manifest(folder)
+    for name in names:
+        check_replaceable(folder / name, partial(_is_one_of, known.get(name, [])))
+
+
 def write_folder(folder: Path, files: Mapping[str, bytes]) -> None:
     """Replace or delete only files that are as an earlier call left them. Nothing changes until all are written."""
+    with ExitStack() as held:
+        with suppress(OSError):  # a cache that cannot be written is no reason to stop
+            # Two runs at once would leave some files of each.
+            held.enter_context(FileLock(cache_folder() / "locks" / _digest(bytes(folder.resolve()))))
+        try:
+            _write(folder, files)
+        except OSError as error:
+            raise InputError(f"Cannot write {error.filename}: {error.strerror}. Check the folder.") from error
+
+
+def _write(folder: Path, files: Mapping[str, bytes]) -> None:
     known = _read_manifest(folder)
     new = {name: [_digest(content)] for name, content in files.items()}
     either = {name: known.get(name, []) + new.get(name, []) for name in known | new}
+    for name in files:
+        check_replaceable(folder / name, partial(_is_one_of, either[name]))
+    stale = [folder / name for name in known if name not in files and _is_one_of(known[name], folder / name)]
+    with ExitStack() as renames:
+        for name, content in files.items():
+            renames.enter_context(replacing(folder / name)).write_bytes(content)
+        _write_manifest(folder, either)  # so that a run that is killed among the renames can be repeated
+    for path in stale:
+        path.unlink()
+    _write_manifest(folder, new)
 
-    def is_ours(path: Path) -> bool:
-        return path.is_file() and _digest(path.read_bytes()) in either[path.relative_to(folder).as_posix()]
 
-    try:
-        for name in files:
-            check_replaceable(folder / name, is_ours)
-        stale = [folder / name for name in known if name not in files and is_ours(folder / name)]
-        with ExitStack() as renames:
-            for name, content in files.items():
-                renames.enter_context(replacing(folder / name)).write_bytes(content)
-            _write_manifest(folder, either)  # so that a run that is killed among the renames can be repeated
-        for path in stale:
-            path.unlink()
-        _write_manifest(folder, new)
-    except OSError as error:
-        raise InputError(f"Cannot write {error.filename}: {error.strerror}. Check the folder.") from error
+def _is_one_of(digests: list[str], path: Path) -> bool:
+    return path.is_file() and _digest(path.read_bytes()) in digests
 
 
 def _digest(content: bytes) -> str:
