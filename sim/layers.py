@@ -123,6 +123,9 @@ def _saturated(step: Step, node: Node | None, values: Mapping[str, Array], threa
     cuts_low = node.low / step.scale < low - 1 if node else r.low <= format.low < 0
     cuts_high = node.high / step.scale > high + 1 if node else r.high >= format.high
     at_limit = (cuts_low & (own <= low)) | (cuts_high & (own >= high))
+    if isinstance(step.op, Lookup) and node:  # within a step is no fault of range, as with a tanh that reaches 1
+        meant = evaluate.evaluate(node, [values[step.inputs[0].name] * step.inputs[0].scale]) / step.scale
+        return float(np.mean((meant < low - 1) | (meant > high + 1)))
     if isinstance(step.op, Lookup):  # its table is already clamped
         return float(np.mean(at_limit & (own != 0)))
     if step.only_picks or not (format.wrap or at_limit.any()):
