@@ -2,6 +2,7 @@
 
 import copy
 import math
+import string
 from collections.abc import Mapping
 
 import numpy as np
@@ -62,7 +63,7 @@ class Constants:
         arrays = {name: _exact(compact(array)) for name, array in fields.items()}
         for name, value in self.uniform.items():
             if (arrays[name] != value).any():
-                raise MisfitError(f"its {name} has changed, and the circuit has that built in")
+                raise MisfitError(f"its {_spoken(name)} has changed, and the circuit has that built in")
         other = copy.copy(self)
         other._tables = {prefix: table.refilled(arrays) for prefix, table in self._tables.items()}
         return other
@@ -111,7 +112,7 @@ class _Table:
 
     def refilled(self, arrays: Mapping[str, Array]) -> "_Table":
         for name, shape in self.fields.items():
-            require_fit(holding(arrays[name], arrays[name]), shape, f"the values of its {name}")
+            require_fit(holding(arrays[name], arrays[name]), shape, f"the values of its {_spoken(name)}")
         table = self._stack(arrays)
         for axis, length in enumerate(self._stored):
             index = self._indexes.get(axis, np.arange(self.shape[axis]) % length)
@@ -156,6 +157,11 @@ class _Table:
             m.d.comb += fields[field].eq(word[start : start + shape.width])
             start += shape.width
         return primed[-1], fields
+
+
+def _spoken(field: str) -> str:
+    """As users know it."""
+    return field.replace("addend", "bias").replace("_", " ").rstrip(string.digits)
 
 
 def _exact(array: Array) -> Array:

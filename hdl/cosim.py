@@ -1,7 +1,9 @@
 """Runs the cocotb bench on a design's folder, with the files that are in it now."""
 
+import itertools
 import json
 import os
+import shlex
 import shutil
 import subprocess
 import sys
@@ -96,6 +98,11 @@ class DesignFolder:
         if described != shapes:
             raise InputError(f"{path / 'program.bt'} is not the Program that the design was made from. {remedy}")
 
+    @property
+    def _writing_again(self) -> str:
+        program, folder = (shlex.quote(str(path)) for path in (self.path / "program.bt", self.path))
+        return f"Run `bittrue verilog {program} -o {folder}` again, with the same options."
+
     def quicker_simulator(self, frames: int, fast: bool = False) -> str:
         """From rough rates of one core. Only the order of magnitude matters."""
         cycles = (1 if fast else 2.5) * (self.load_bytes + frames * self.period + self.latency)
@@ -119,14 +126,19 @@ class DesignFolder:
         keep: Callable[[Trace], None] | None = None,
     ) -> CosimResult:
         """Simulate each batch of `frames` in all, up to the first that fails. `keep` is given the circuit's outputs."""
+        if b"harness_axi_source" not in (self.path / "test" / "harness.v").read_bytes():
+            raise InputError(f"{self.path} has the test bench of an earlier release. {self._writing_again}")
         if junit:
             check_replaceable(junit, lambda path: path.read_bytes().startswith(b'<testsuites name="bittrue"'))
         report = ElementTree.Element("testsuites", name="bittrue")
         tool = provide_tool(self.quicker_simulator(frames, fast) if simulator is None else simulator)
         done, values, mismatches, failure = 0, 0, 0, None
         measured: dict[str, Any] = {}
-        with progress(f"Co-simulating in {tool.name}", frames) as advance:
-            for trace in traces:
+        with progress("Running the golden model"):
+            first = next(others := iter(traces))
+        # Frames are counted batch by batch, so a lone batch would stand at zero until its end.
+        with progress(f"Co-simulating in {tool.name}", frames if count_samples(first) < frames else None) as advance:
+            for trace in itertools.chain([first], others):
                 with tempfile.TemporaryDirectory(prefix="bittrue-") as scratch:
                     work = Path(scratch)
                     (work / "golden.npz").write_bytes(pack_vectors(self.program, trace))
@@ -171,7 +183,13 @@ class DesignFolder:
         command = [sys.executable, run.__file__, f"--simulator={tool.name}", *arguments]
         command += [f"--{option}={path}" for option, path in places.items()]
         pipes: dict[str, Any] = {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}
-        return str(subprocess.run(command, env=environment, text=True, errors="replace", **pipes).stdout)
+        with subprocess.Popen(command, env=environment, text=True, errors="replace", **pipes) as process:
+            try:
+                return str(process.communicate()[0])
+            finally:  # not killed, so that it can stop its simulator
+                process.terminate()
+                process.stdout.close()  # type: ignore[union-attr]
+                process.wait()
 
     def _run(self, tool: Tool, work: Path, arguments: list[str]) -> list[dict[str, Any]]:
         log = self._start(tool, work, arguments)
@@ -179,8 +197,8 @@ class DesignFolder:
         if not all(path.exists() for path in findings):
             ending = "\n".join(log.splitlines()[-20:])
             raise InputError(
-                f"{tool.name} could not build or run {self.path}. If its files were changed, or an earlier release "
-                f"wrote them, write them again with `bittrue verilog`. The log ends:\n{ending}"
+                f"{tool.name} could not build or run {self.path}. The log ends:\n{ending}\n"
+                f"Its files may have been changed. {self._writing_again}"
             )
         return [json.loads(path.read_bytes()) for path in findings]
 

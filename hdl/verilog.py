@@ -49,7 +49,7 @@ def emit(design: Design, name: str) -> dict[str, bytes]:
     )
     if yosys.returncode:
         reason = "".join(yosys.stderr.splitlines()[-1:])
-        raise InputError(f"Yosys failed: {reason}. It needs a home folder that it can write, and enough memory.")
+        raise InputError(f"Yosys failed: {reason}. It needs enough memory, and free space in the home folder.")
     modules = yosys.stdout[yosys.stdout.index("module ") :]
     return {
         f"{top}.v": render("top.v", top=top, modules=modules),

@@ -7,6 +7,7 @@ import argparse
 import hashlib
 import os
 import shutil
+import signal
 import subprocess
 import sys
 import tempfile
@@ -19,6 +20,7 @@ from cocotb_tools.check_results import get_results
 from cocotb_tools.runner import get_runner
 
 PRODUCTS = {"icarus": "sim.vvp", "verilator": "harness"}
+STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
 
 
 def sources(design: Path) -> list[Path]:
@@ -113,6 +115,13 @@ def simulate(options: argparse.Namespace, work: Path) -> bool:
     return tests > 0 and not failed
 
 
+def stop(number: int, frame: object) -> None:
+    """Leave by an exception, on whose way out the simulator is stopped. A second signal must not cut that short."""
+    for each in STOP_SIGNALS:
+        signal.signal(each, signal.SIG_IGN)
+    sys.exit(128 + number)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--simulator", choices=PRODUCTS, default="icarus")
@@ -125,6 +134,8 @@ def main() -> None:
     parser.add_argument("--cache", type=Path, help="a folder in which to keep Verilator's builds")
     parser.add_argument("--waves", type=int, nargs=2, metavar=("FIRST", "CYCLES"), help="record these, then stop")
     options = parser.parse_args()
+    for number in STOP_SIGNALS:
+        signal.signal(number, stop)
     with tempfile.TemporaryDirectory() as scratch:
         work = (options.work or Path(scratch)).absolute()
         work.mkdir(parents=True, exist_ok=True)

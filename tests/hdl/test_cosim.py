@@ -1,9 +1,12 @@
 """Co-simulation must fail on a faulty circuit, and say where."""
 
+import contextlib
 import re
 import shutil
+import signal
 import subprocess
 import sys
+import time
 from dataclasses import replace
 from pathlib import Path
 
@@ -207,3 +210,28 @@ def test_a_folder_that_cannot_be_simulated_is_bad_input(design):
         cosimulate(design)
     with pytest.raises(InputError, match="There is no"):
         cosimulate(design / "rtl")
+
+
+def test_an_earlier_bench_is_refused_before_it_runs(design):
+    harness = design / "test/harness.v"
+    harness.write_text(harness.read_text().replace("harness_axi_source", "feeder"))
+    with pytest.raises(InputError, match=r"earlier release. Run `bittrue verilog '.*program.bt'"):
+        cosimulate(design)
+
+
+def test_an_interrupt_stops_the_simulator(design):
+    psutil = pytest.importorskip("psutil")
+
+    def is_vvp(child):
+        with contextlib.suppress(psutil.Error):
+            return child.name() == "vvp" and "sim.vvp" in " ".join(child.cmdline())
+
+    script = "import sys, bittrue; bittrue.cosimulate(sys.argv[1], frames=1000, simulator='icarus')"
+    with psutil.Popen([sys.executable, "-c", script, design], stderr=subprocess.DEVNULL) as process:
+        while not any(is_vvp(child) for child in process.children(recursive=True)):
+            assert process.poll() is None
+            time.sleep(0.1)
+        children = process.children(recursive=True)
+        process.send_signal(signal.SIGINT)
+        assert process.wait(30) != 0
+    assert not psutil.wait_procs(children, 2)[1]

@@ -41,7 +41,7 @@ def test_new_weights_run_on_the_same_verilog(tmp_path):
     ("program", "problem"),
     [
         (retrained(small_cnn(), lambda weights: weights * 0 - 128), "'dense'.*need s20.*has s19"),
-        (retrained(small_cnn(), bias=constant(5)), "'dense'.*addend"),
+        (retrained(small_cnn(), bias=constant(5)), "'dense'.*bias"),
         (small_cnn(shift=10), "'conv'.*shift"),
         (small_cnn(rounding=Rounding.FLOOR), "'conv'.*rounding"),
         (residual(), "other inputs, outputs or layers"),
