@@ -11,7 +11,7 @@ import onnx
 from threadpoolctl import threadpool_limits
 
 from bittrue.data import Data, Dataset
-from bittrue.exporting import _is_ours
+from bittrue.exporting import is_our_model
 from bittrue.float_tuning import FloatModel, check_training, finite_samples
 from bittrue.graphs import evaluate
 from bittrue.graphs.convolutions import Convolution, Patch, names_in, patched, read_convolutions
@@ -189,7 +189,7 @@ def _check_output(model: Source, output: Path) -> None:
         raise InputError(f"The result is ONNX, and {output} does not end in .onnx. Choose another name.")
     if isinstance(model, str | Path) and output.resolve() == Path(model).resolve():
         raise InputError(f"{output} is the model itself, which would be lost. Choose another name.")
-    check_replaceable(output, _is_ours)
+    check_replaceable(output, is_our_model)
 
 
 def _write(proto: onnx.ModelProto, output: Path) -> None:

@@ -63,7 +63,7 @@ def export(
         return Export(str(path), to, [] if job.data else ["The inputs are random. Give --data for real ones."])
     if limit is not None or (data is not None and calib is not None):
         raise InputError("--limit and --data choose the samples of vectors, and ONNX has none. Leave them out.")
-    check_replaceable(Path(path), _is_ours)
+    check_replaceable(Path(path), is_our_model)
     program = prepare(model, data if calib is None else calib, options).program
     exported = to_onnx(program, "qonnx" if to == "qonnx" else "qdq")
     with replacing(Path(path)) as scratch:
@@ -81,7 +81,7 @@ def _notes(program: Program) -> list[str]:
     return notes
 
 
-def _is_ours(path: Path) -> bool:
+def is_our_model(path: Path) -> bool:
     try:
         return bool(onnx.load(path, format="protobuf", load_external_data=False).producer_name == PRODUCER)
     except (DecodeError, OSError):

@@ -16,9 +16,10 @@ from bittrue.graphs.errors import InputError
 from bittrue.graphs.graph import Graph
 from bittrue.graphs.importer import Model
 from bittrue.graphs.ops import Array
+from bittrue.graphs.ports import Port
 from bittrue.graphs.preprocessing import Preprocessing
 from bittrue.graphs.progress import progress
-from bittrue.sim.metrics import Accuracy, Fidelity, Score, are_labels
+from bittrue.sim.metrics import Accuracy, Fidelity, Score
 from bittrue.sim.reference import Reference
 from bittrue.sim.scorer import Scorer
 
@@ -66,7 +67,8 @@ class FloatModel:
 
         They learn the data's target outputs or, if it has none or only labels, what the `teacher` gives.
         """
-        from bittrue.training.floating import Schedule, train
+        with progress("Loading PyTorch"):
+            from bittrue.training.floating import Schedule, train
 
         graph, layers = read_convolutions(self.model, self.graph.inputs, self.preprocessing)
         if len(data) < _FEWEST_SAMPLES or not layers:
@@ -125,16 +127,11 @@ class _FloatScorer(Scorer):
 
     def __init__(self, network: FloatModel) -> None:
         self.network, self.port = network, network.graph.outputs[0]
-        self.metric, self.notes, self.noises = None, [], {}
+        self.classes, self.metric, self.notes, self.noises = (), None, [], {}
 
-    def _choose(self, truth: Array) -> Accuracy | Fidelity:
-        graph, preprocessing, shape = self.network.graph, self.network.preprocessing, self.port.shape
-        if math.prod(shape) == max(shape, default=1) and are_labels(truth, shape):
-            last = graph.named.get(self.port.tensor)
-            is_chance = last and (last.low == 0 or "Sigmoid" in getattr(last.op, "name", ""))
-            return Accuracy(threshold=0.5 if is_chance else 0.0)
-        if len(graph.inputs[0].shape) != len(shape) or not preprocessing.changes_values:
-            return Fidelity(None)
-        unscale = preprocessing.gain_and_offset(graph.inputs[0])
-        fits = all(a in (1, b) for x in unscale for a, b in zip(x.shape[::-1], shape[::-1], strict=False))
-        return Fidelity(unscale if fits else None)
+    def _is_chance(self) -> bool:
+        last = self.network.graph.named.get(self.port.tensor)
+        return bool(last and (last.low == 0 or "Sigmoid" in getattr(last.op, "name", "")))
+
+    def _first_input(self) -> tuple[Port, Preprocessing]:
+        return self.network.graph.inputs[0], self.network.preprocessing

@@ -65,6 +65,7 @@ class VerilogResult:
     resources: Resources
     device: str | None
     missed: tuple[str, ...]
+    weights_only: bool = False
 
 
 @dataclass(frozen=True)
@@ -124,12 +125,20 @@ def update_weights(program: Program, directory: PathLike) -> VerilogResult:
 
     If they do not provably fit, nothing is written, and `missed` names the layer.
     """
+    with progress("Fitting the new weights"):
+        return replace(_update_weights(program, directory), weights_only=True)
+
+
+def _update_weights(program: Program, directory: PathLike) -> VerilogResult:
     folder = DesignFolder(Path(directory))
     basis = Program.load(path) if (path := folder.path / _BASIS).exists() else folder.program
     design = plan(basis, **folder.request, options=folder.options)
     result, verilog = _describe(design, directory, folder.name, folder.clock_mhz, "xc7"), emit(design, folder.name)
     if not (top := folder.path / "rtl" / f"{result.top}.v").is_file() or top.read_bytes() != verilog[top.name]:
-        raise InputError(f"{top} was edited, or another release wrote it. Write the whole design again.")
+        raise InputError(
+            f"{top} was edited, or another release wrote it, so new images might not suit it. Nothing was written. "
+            "Write the whole design again: leave out --weights-only, and give the options that it was written with."
+        )
     try:
         files = design_files(design, folder.name, verilog, program, _known_answers(program), folder.clock_mhz)
     except MisfitError as error:

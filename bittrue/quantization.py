@@ -1,5 +1,6 @@
 """From a model and samples to a Program: the step that every job starts with."""
 
+import logging
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -19,6 +20,7 @@ from bittrue.graphs.program import Program
 from bittrue.graphs.program_file import is_program_file
 from bittrue.graphs.samples import fingerprints
 from bittrue.loading import Source, open_for, open_source
+from bittrue.outgrown import outgrown
 from bittrue.sim.calibration import sample_count
 from bittrue.sim.engine import count_threads
 from bittrue.sim.quantizer import Quantizer
@@ -79,7 +81,10 @@ class Job:
             assert self.loaded
             return self.loaded
         with threadpool_limits(self.threads):
-            return self.quantizer.program(self.plan)
+            program = self.quantizer.program(self.plan)
+        for warning in outgrown(program, self.plan, self.quantizer.calibration(Plan.parse(program.plan))):
+            logging.getLogger("bittrue").warning("Warning: %s", warning)
+        return program
 
     @property
     def outputs(self) -> tuple[Port, ...]:

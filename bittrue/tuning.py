@@ -65,7 +65,8 @@ def finetune(
         check_destination(output, options.get("plan"))
     check_report(report)
     try:
-        import torch
+        with progress("Loading PyTorch"):
+            import torch
     except ImportError as error:
         raise InputError("Fine-tuning needs PyTorch. Install bittrue with its `train` extra.") from error
     from bittrue.training.trainer import Settings, Trainer

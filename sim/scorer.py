@@ -8,6 +8,8 @@ import numpy as np
 from bittrue.graphs.errors import InputError
 from bittrue.graphs.ops import Array
 from bittrue.graphs.plan import Plan
+from bittrue.graphs.ports import Port
+from bittrue.graphs.preprocessing import Preprocessing
 from bittrue.graphs.program import Program
 from bittrue.graphs.samples import fit_layout
 from bittrue.sim.metrics import Accuracy, Fidelity, Noise, Score, are_labels
@@ -46,20 +48,27 @@ class Scorer:
         return Score(None, notes=[*self.notes, "There is no score without labels, since a Program has no float model."])
 
     def _choose(self, truth: Array) -> Accuracy | Fidelity:
-        program, shape = self.program, self.port.shape
+        shape = self.port.shape
         if math.prod(shape) == max(shape, default=1) and are_labels(truth, shape):
             if len(self.classes) > max(math.prod(shape), 2):
                 raise InputError(
                     f"The data names {len(self.classes)} classes, more than the model's output {shape} has. "
                     f"Look for strays among {', '.join(self.classes[:20])}."
                 )
-            return Accuracy(threshold=0.5 if program.tensors[self.port.tensor].low == 0 else 0.0)
-        preprocessing, source = Plan.parse(program.plan).preprocessing, program.inputs[0].port
+            return Accuracy(threshold=0.5 if self._is_chance() else 0.0)
+        source, preprocessing = self._first_input()
         if len(source.shape) != len(shape) or not preprocessing.changes_values:
             return Fidelity(None)
         unscale = preprocessing.gain_and_offset(source)
         fits = all(a in (1, b) for x in unscale for a, b in zip(x.shape[::-1], shape[::-1], strict=False))
         return Fidelity(unscale if fits else None)
+
+    def _is_chance(self) -> bool:
+        """Whether a lone output is a probability, and not a logit."""
+        return self.program.tensors[self.port.tensor].low == 0
+
+    def _first_input(self) -> tuple[Port, Preprocessing]:
+        return self.program.inputs[0].port, Plan.parse(self.program.plan).preprocessing
 
     def as_output(self, targets: Array) -> Array:
         try:

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 import bittrue
-from bittrue.cli.common import _QUANTIZING, Labels, Limit, command, say, say_notes, say_table
+from bittrue.cli.common import QUANTIZING, Labels, Limit, command, say, say_notes, say_table
 from bittrue.cli.networks import METRICS
 
 if TYPE_CHECKING:
@@ -16,13 +16,13 @@ if TYPE_CHECKING:
 _EPOCHS, _RATE = "Passes over the training samples.", "As a share of the size of each layer's weights."
 Seed = Annotated[int, typer.Option(help="Sets every random choice.", metavar="N")]
 Threads = Annotated[int | None, typer.Option(help="Default: all cores.", metavar="N", show_default=False)]
-CalibSamples: Any = _QUANTIZING["calib_samples"]
-Scale: Any = _QUANTIZING["scale"]
-Mean: Any = _QUANTIZING["mean"]
-Std: Any = _QUANTIZING["std"]
-Bgr: Any = _QUANTIZING["bgr"]
-Resize: Any = _QUANTIZING["resize"]
-Crop: Any = _QUANTIZING["crop"]
+CalibSamples: Any = QUANTIZING["calib_samples"]
+Scale: Any = QUANTIZING["scale"]
+Mean: Any = QUANTIZING["mean"]
+Std: Any = QUANTIZING["std"]
+Bgr: Any = QUANTIZING["bgr"]
+Resize: Any = QUANTIZING["resize"]
+Crop: Any = QUANTIZING["crop"]
 
 
 def _show_approximation(result: "Approximation") -> None:

@@ -40,7 +40,7 @@ ProgramOutput = Annotated[
     Path, typer.Option("--output", "-o", help="The Program. Its Plan goes beside it.", metavar="P.bt")
 ]
 
-_QUANTIZING = {
+QUANTIZING = {
     "calib": option(Path | None, "Samples to calibrate on, of the same kinds as --data.", "D"),
     "bits": option(int | None, "Width of all weights, and of the tensors that they multiply. Default 8.", "1..32"),
     "weight_bits": option(int | None, "Width of the weights alone.", "1..32"),
@@ -49,7 +49,7 @@ _QUANTIZING = {
     "weights": option(str | None, "Format of the weights, such as s4, s8.7, e4m3, pow2.4 or binary.", "FORMAT"),
     "weight_scales": option(str | None, "channel (default) or tensor.", "KIND"),
     "activations": option(str | None, "Format of the tensors that they multiply, such as u8.", "FORMAT"),
-    "input": option(str | None, "Format of the circuit's input. Default: an integer type is kept.", "FORMAT"),
+    "input": option(str | None, "Such as u12.0 for a 12-bit converter. Default: an integer type is kept.", "FORMAT"),
     "rounding": option(
         str | None, "even (default), away, up, inward, floor, ceil, zero, outward or stochastic.", "MODE"
     ),
@@ -75,7 +75,9 @@ _QUANTIZING = {
 }
 
 
-def command(show: Callable[[Any], None], failed: Callable[[Any], object] = lambda result: False) -> Callable[..., Any]:
+def command(
+    show: Callable[[Any], None], failed: Callable[[Any], object] = lambda result: False, resumes: bool = False
+) -> Callable[..., Any]:
     """Add a function as a command. It returns a dataclass, which is printed by `show`, or as JSON.
 
     A function with `**options` gets `calib` and all the quantising options there. The exit status is 1 if `failed`.
@@ -84,7 +86,7 @@ def command(show: Callable[[Any], None], failed: Callable[[Any], object] = lambd
     def register(function: Callable[..., Any]) -> Callable[..., Any]:
         declared = inspect.signature(function).parameters.values()
         own = [parameter for parameter in declared if parameter.kind is not parameter.VAR_KEYWORD]
-        shared = _QUANTIZING if len(own) < len(declared) else {}
+        shared = QUANTIZING if len(own) < len(declared) else {}
         shared = {name: kind for name, kind in shared.items() if name not in {parameter.name for parameter in own}}
         shared = shared | {"as_json": option(bool | None, "Print the result as one JSON object.", None, "--json")}
         added = [
@@ -94,8 +96,12 @@ def command(show: Callable[[Any], None], failed: Callable[[Any], object] = lambd
 
         @functools.wraps(function)
         def run(as_json: bool | None, **arguments: Any) -> None:
-            with bittrue.show_progress():
-                result = function(**arguments)
+            try:
+                with bittrue.show_progress():
+                    result = function(**arguments)
+            except KeyboardInterrupt:
+                say("Interrupted." + " Run the same command again to resume." * resumes, error=True)
+                raise
             if as_json:
                 print(json.dumps(dataclasses.asdict(result), default=str))
             else:
@@ -106,7 +112,7 @@ def command(show: Callable[[Any], None], failed: Callable[[Any], object] = lambd
         signature = inspect.Signature([*own, *added])
         vars(run)["__signature__"] = signature
         run.__annotations__ = {name: parameter.annotation for name, parameter in signature.parameters.items()}
-        return app.command()(run)
+        return app.command(short_help=function.__doc__)(run)
 
     return register
 

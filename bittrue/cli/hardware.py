@@ -34,6 +34,9 @@ def show_verilog(result: "VerilogResult") -> None:
     if result.missed and not result.device:
         say(f"{result.missed[0]} Nothing was written.")
         return
+    if result.weights_only:
+        say(f"The new weights fit. {result.directory} has their images and test vectors, and the same Verilog.")
+        return
     rows = [(x.name, x.multipliers or None, f"{x.cycles:,}", f"{x.memory_bits:,}") for x in result.layers]
     say_table(("layer", "multipliers", "busy cycles", "memory bits"), rows)
     say()
@@ -97,12 +100,12 @@ def verilog(
     fps: Annotated[float | None, _help("Or: the fewest that reach this frame rate.", "F")] = None,
     clock: Annotated[float | None, _help("The clock frequency, for --fps and the constraints.", "MHZ")] = None,
     name: Annotated[str | None, _help("Starts every module's and file's name. Default: network.", "TEXT")] = None,
-    unroll: Annotated[bool, typer.Option("--unroll", help="Or: a small dense network at a frame a cycle.")] = False,
+    unroll: Annotated[bool, typer.Option("--unroll", help="A small dense network, at a frame a cycle.")] = False,
     device: Part = None,
     pack_dsp: Annotated[bool, typer.Option("--pack-dsp", help="Two products in each DSP block of --device.")] = False,
     stream_bits: Annotated[int | None, _help("The width of tdata. Default: one code a beat.", "N")] = None,
-    load_weights: Annotated[bool, typer.Option("--load-weights", help="Fill the memories through a port.")] = False,
-    weights_only: Annotated[bool, typer.Option("--weights-only", help="Keep the Verilog that is in DIR.")] = False,
+    load_weights: Annotated[bool, typer.Option("--load-weights", help="Any weights, loaded through a port.")] = False,
+    weights_only: Annotated[bool, typer.Option("--weights-only", help="New weights for DIR's Verilog.")] = False,
     on_chip_bits: Annotated[int | None, _help("Larger dense layers stream their weights. Default 2^24.", "N")] = None,
     memory_bits: Annotated[int | None, _help("The width of the AXI4 port for that. Default 128.", "N")] = None,
     memory_latency: Annotated[int | None, _help("Its latency in cycles. Default 64.", "N")] = None,

@@ -55,13 +55,14 @@ def _show_search(result: "Search") -> None:
 def _show_finetuning(result: "Finetuning") -> None:
     show_simulation(result)
     before, after = result.validation_before, result.validation_after
-    say(
-        f"Kept epoch {result.best_epoch}: from {before:.2f} to {after:.2f} on {result.validation_samples:,} "
-        "validation samples."
-    )
+    if result.best_epoch:
+        say(
+            f"Kept epoch {result.best_epoch}: from {before:.2f} to {after:.2f} on {result.validation_samples:,} "
+            "validation samples."
+        )
 
 
-@command(_show_sweep)
+@command(_show_sweep, resumes=True)
 def sweep(
     model: Model,
     data: Data,
@@ -93,7 +94,7 @@ def sweep(
     )
 
 
-@command(_show_search, failed=lambda result: not result.met)
+@command(_show_search, failed=lambda result: not result.met, resumes=True)
 def search(
     model: Model,
     data: Data,
@@ -123,7 +124,7 @@ def search(
     return bittrue.search(model, data, max_drop=max_drop, output=output, **options)
 
 
-@command(_show_finetuning)
+@command(_show_finetuning, resumes=True)
 def finetune(
     model: Model,
     train: Annotated[Path, typer.Option(help="Samples to train on, of the same kinds as --data.", metavar="D")],

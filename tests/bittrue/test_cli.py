@@ -3,11 +3,14 @@
 import json
 import os
 import pty
+import resource
 import shutil
+import signal
 import subprocess
 import sys
+import time
 import zipfile
-from importlib import resources
+from importlib import metadata, resources
 from pathlib import Path
 
 import numpy as np
@@ -99,6 +102,45 @@ def test_progress_goes_to_a_terminal_and_not_into_the_json():
         assert json.load(process.stdout)["samples"] == 50
     os.close(ours)
     assert b"Simulating" in shown
+
+
+def test_help_cuts_no_summary_short_and_the_release_is_shown():
+    listed = bittrue("--help").stdout.partition("Commands:")[2]
+    assert listed.split()[0] == "demo"
+    assert "..." not in listed
+    assert bittrue("--version").stdout == f"bittrue {metadata.version('bittrue')}\n"
+
+
+def test_an_interrupted_sweep_says_that_it_resumes(tmp_path):
+    command = [sys.executable, "-m", "bittrue", "sweep", MODEL, *DATA, *CALIB, "--scheme", "all", "--csv", "table.csv"]
+    with subprocess.Popen(
+        command,
+        cwd=tmp_path,
+        env={**os.environ, "BITTRUE_CACHE": str(tmp_path / "cache")},
+        stderr=subprocess.PIPE,
+        text=True,
+        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),  # a background job inherits it ignored
+    ) as process:
+        while process.poll() is None and not any(tmp_path.glob("cache/trials/*.json")):
+            time.sleep(0.02)
+        process.send_signal(signal.SIGINT)
+        assert process.stderr.read() == "Interrupted. Run the same command again to resume.\n"
+    assert process.returncode == 130
+    assert [path.name for path in tmp_path.iterdir()] == ["cache"]
+
+
+def test_new_weights_and_a_full_temporary_folder(tmp_path):
+    def fill_the_disk():
+        resource.setrlimit(resource.RLIMIT_FSIZE, (100, 100))
+
+    net = Net()
+    onnx.save(net.model(net.Gemm(net.input(4), net.random(3, 4), transB=1)), tmp_path / "m.onnx")
+    np.save(tmp_path / "x.npy", net.random(16, 4))
+    write = ["verilog", "m.onnx", "--calib", "x.npy", "-o", "design"]
+    bittrue(*write, "--load-weights", cwd=tmp_path)
+    assert bittrue(*write, "--weights-only", cwd=tmp_path).stdout.startswith("The new weights fit.")
+    for command in (["cosim", "design"], ["synth", "design", "--target", "xc7"]):
+        assert "free space" in bittrue(*command, status=2, cwd=tmp_path, preexec_fn=fill_the_disk).stderr
 
 
 def test_the_demo_runs_from_a_wheel(tmp_path):

@@ -10,9 +10,10 @@ from importlib import resources
 from pathlib import Path
 
 import pytest
+import typer
 
 import bittrue
-from bittrue.cli.common import _QUANTIZING, app
+from bittrue.cli.common import QUANTIZING, app
 from bittrue.graphs.importer import operator_table
 from bittrue.quantization import Options
 from tests import onnx_cases
@@ -48,6 +49,16 @@ def test_command_examples(name, demo_folder):
         assert done.returncode == 0, f"{line}\n{done.stdout}{done.stderr}"
 
 
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_every_command_shown_is_well_formed(page):
+    """Also those that are too slow to run here, or need a board."""
+    for line in re.findall(r"^bittrue (.*)", "".join(blocks(page, "sh")), re.MULTILINE):
+        command, words = typer.main.get_command(app), shlex.split(line, comments=True)
+        while hasattr(command, "commands"):
+            command = command.commands[words.pop(0)]
+        assert command.make_context(command.name, words).params
+
+
 def test_the_example_plan(demo_folder):
     [text] = blocks(ROOT / "docs/plans.md", "toml")
     program = bittrue.quantize("fashion.onnx", "train.npz", plan=bittrue.Plan.parse(text), calib_samples=16)
@@ -67,8 +78,17 @@ def test_links_lead_somewhere(page):
 def test_every_command_and_shared_option_is_listed():
     text = (ROOT / "docs/commands.md").read_text()
     assert all(f"| `{command.callback.__name__}" in text for command in app.registered_commands)
-    assert all(re.search(rf"`--{name.replace('_', '-')}[` ]", text) for name in _QUANTIZING)
-    assert _QUANTIZING.keys() - {"calib"} == Options.__annotations__.keys() - {"layers"}
+    for group in app.registered_groups:
+        assert all(
+            f"| `{group.name} {each.callback.__name__}" in text for each in group.typer_instance.registered_commands
+        )
+    assert all(re.search(rf"`--{name.replace('_', '-')}[` ]", text) for name in QUANTIZING)
+    assert QUANTIZING.keys() - {"calib"} == Options.__annotations__.keys() - {"layers"}
+
+
+def test_every_call_is_listed():
+    text = (ROOT / "docs/python.md").read_text()
+    assert [name for name in bittrue.__all__ if not re.search(rf"`{name}[`(]", text)] == []
 
 
 def with_tables(text):
