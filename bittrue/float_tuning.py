@@ -19,6 +19,7 @@ from bittrue.graphs.ops import Array
 from bittrue.graphs.ports import Port
 from bittrue.graphs.preprocessing import Preprocessing
 from bittrue.graphs.progress import progress
+from bittrue.graphs.samples import slices
 from bittrue.sim.metrics import Accuracy, Fidelity, Score
 from bittrue.sim.reference import Reference
 from bittrue.sim.scorer import Scorer
@@ -48,7 +49,7 @@ class FloatModel:
 
     def batches(self, indices: Array) -> Iterator[Array]:
         size = max(_BATCH_VALUES // sum(math.prod(port.shape) for port in (*self.graph.inputs, *self.graph.outputs)), 1)
-        return (indices[start : start + size] for start in range(0, len(indices), size))
+        return (indices[part] for part in slices(len(indices), size))
 
     def score(self, data: Dataset, indices: Array, rival: Run) -> Score:
         """In the Score, this model has the quantised network's place, and `rival` the float one's."""

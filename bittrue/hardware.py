@@ -16,7 +16,7 @@ from bittrue.graphs.plan import Plan, check_known
 from bittrue.graphs.program import Program
 from bittrue.graphs.program_file import to_bytes
 from bittrue.graphs.progress import progress
-from bittrue.graphs.samples import fingerprints
+from bittrue.graphs.samples import fingerprints, slices
 from bittrue.hdl import synthesis
 from bittrue.hdl.cosim import CosimResult, DesignFolder
 from bittrue.hdl.delivery import LayerCost, Trace, design_files, layer_costs
@@ -235,10 +235,10 @@ def cosimulate(
         few = max(_BATCH_VALUES // sum(sizes.values()), DEFAULT_FRAMES)
         for batch in batches:
             parts = []
-            for start in range(0, len(batch), few):
-                raw = data.samples(batch[start : start + few])
+            for part in slices(len(batch), few):
+                raw = data.samples(batch[part])
                 overlap += int(np.isin(fingerprints(raw), program.fingerprints).sum())
-                parts.append({name: x for name, x in engine.trace(raw, start).items() if name in watched})
+                parts.append({name: x for name, x in engine.trace(raw, part.start).items() if name in watched})
             yield {name: np.concatenate([part[name] for part in parts]) for name in parts[0]}
 
     def score(outputs: Trace) -> None:

@@ -1,5 +1,6 @@
 """A Program on a Jetson: the folder that goes there, the logs that come back, and their figures beside a circuit's."""
 
+import copy
 import math
 import os
 from collections.abc import Sequence
@@ -9,7 +10,6 @@ from typing import Unpack
 
 import numpy as np
 import onnx
-import onnxruntime
 
 from bittrue.costs import Accelerator, Costs, Figure, accelerator_of, costs_of
 from bittrue.data import Data
@@ -20,6 +20,7 @@ from bittrue.golden.jetson.tensorrt import for_tensorrt, input_name, output_name
 from bittrue.graphs.errors import InputError
 from bittrue.graphs.files import PathLike
 from bittrue.graphs.folder import write_folder
+from bittrue.graphs.importer.runtime import open_session
 from bittrue.graphs.ops import Array
 from bittrue.graphs.program import Program
 from bittrue.graphs.progress import progress
@@ -115,9 +116,7 @@ def pack_jetson(
 
 def _export_error(program: Program, export: onnx.ModelProto, samples: dict[str, Array]) -> float:
     """In onnxruntime, node by node."""
-    options = onnxruntime.SessionOptions()
-    options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
-    session = onnxruntime.InferenceSession(export.SerializeToString(), options)
+    session = open_session(copy.deepcopy(export), optimize=False)
     outputs = session.run(None, {input_name(n): x.astype(np.float32) for n, x in enumerate(samples.values())})
     return float(_distances(program, samples, outputs).max())
 

@@ -17,7 +17,7 @@ from bittrue.graphs.ops import Array
 from bittrue.graphs.plan import Plan, check_known
 from bittrue.graphs.program import Program
 from bittrue.graphs.progress import progress
-from bittrue.graphs.samples import fingerprints
+from bittrue.graphs.samples import fingerprints, slices
 from bittrue.loading import Source
 from bittrue.outputs import writing_outputs
 from bittrue.quantization import Job, Options, prepare
@@ -156,7 +156,7 @@ def batches(job: Job, indices: Array, values: int = 0) -> Iterator[Array]:
     assert job.data
     values += sum(math.prod(port.shape) for port in [*job.data.ports, *job.outputs])
     size = max(job.threads, min(_BATCH_VALUES // values, _BATCH_MACS // max(job.macs, 1), 2048))
-    return (indices[start : start + size] for start in range(0, len(indices), size))
+    return (indices[part] for part in slices(len(indices), size))
 
 
 def notes_on(job: Job, overlap: int) -> Iterator[str]:

@@ -67,7 +67,7 @@ def test_the_example_plan(demo_folder):
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_links_lead_somewhere(page):
-    for file, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", page.read_text()):
+    for file, anchor in re.findall(r"(?<!\w\[\w)\]\((?!https?:)([^)#]*)#?([^)]*)\)", page.read_text()):  # not T[k](t)
         target = page.parent / file if file else page
         assert target.exists()
         if anchor:

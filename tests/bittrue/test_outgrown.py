@@ -29,6 +29,7 @@ def test_a_plan_says_which_formats_new_weights_have_outgrown(gain, warned, caplo
     ("options", "warning"),
     [
         ({"input": "s12.0"}, "of the input 'x': it holds -2048 to 2047"),
+        ({"input": "u11.0:wrap"}, "of the input 'x': it holds 0 to 2047"),
         ({"layers": {"second": {"weights": "s8.10"}}}, "of the weights of 'second': it holds -0.125 to 0.124"),
     ],
 )
