@@ -1,5 +1,6 @@
 """The command line. Each command is one call of the Python API, and a way to show its result."""
 
+import os
 import sys
 from typing import Annotated
 
@@ -32,6 +33,8 @@ def _before_any_command(
 
 
 def main() -> None:
+    # Idle BLAS threads otherwise spin, and starve the working ones whenever another program takes a core.
+    os.environ.setdefault("OPENBLAS_THREAD_TIMEOUT", "4")
     try:
         app(prog_name="bittrue")
     except InputError as error:

@@ -111,6 +111,13 @@ def test_help_cuts_no_summary_short_and_the_release_is_shown():
     assert bittrue("--version").stdout == f"bittrue {metadata.version('bittrue')}\n"
 
 
+def test_blas_is_told_not_to_spin_before_it_is_loaded():
+    report = "print('numpy' in sys.modules, os.environ['OPENBLAS_THREAD_TIMEOUT'])"
+    script = f"import os, sys; from bittrue import cli; cli.app = lambda prog_name: {report}; cli.main()"
+    environment = {name: value for name, value in os.environ.items() if not name.startswith("OPENBLAS")}
+    assert subprocess.check_output([sys.executable, "-c", script], env=environment, text=True) == "False 4\n"
+
+
 def test_an_interrupted_sweep_says_that_it_resumes(tmp_path):
     command = [sys.executable, "-m", "bittrue", "sweep", MODEL, *DATA, *CALIB, "--scheme", "all", "--csv", "table.csv"]
     with subprocess.Popen(
