@@ -15,8 +15,8 @@ from bittrue.data import Data, open_data
 from bittrue.float_tuning import FloatModel, check_training, finite_samples, hold_out
 from bittrue.graphs.errors import InputError
 from bittrue.graphs.export import PRODUCER
-from bittrue.graphs.files import PathLike, check_replaceable
-from bittrue.graphs.folder import MANIFEST, write_folder
+from bittrue.graphs.files import PathLike
+from bittrue.graphs.folder import check_folder, write_folder
 from bittrue.graphs.importer import Model
 from bittrue.graphs.importer.values import MAX_CONSTANT_SIZE
 from bittrue.graphs.ops import Array
@@ -92,8 +92,7 @@ def train_automap(
         truth = (pixels / peak).astype(np.float32)
         pairs[name] = k_space(truth, rows, noise, rng), truth
     files = {f"{name}.npz": _npz(*pair) for name, pair in pairs.items()}
-    for name in (*files, "automap.onnx"):  # now, rather than after the training
-        check_replaceable(folder / name, lambda path: (folder / MANIFEST).exists())
+    check_folder(folder, [*files, "automap.onnx"])  # now, rather than after the training
     with threadpool_limits(threads):
         network = FloatModel(Model(untrained(size, seed), "AUTOMAP"), {}, Preprocessing(), threads)
         lessons = open_for(pairs["train"], network.model, network.preprocessing)

@@ -9,6 +9,7 @@ from PIL import Image
 
 import bittrue
 from bittrue.automap import inverse_dft, k_space, sampled_rows, untrained
+from bittrue.graphs.folder import write_folder
 from tests.networks import run_onnx, snr
 
 
@@ -101,6 +102,14 @@ def test_the_users_images_are_not_overwritten(tmp_path):
     np.savez(tmp_path / "train.npz", x=blobs(8, 8, 0))
     with pytest.raises(bittrue.InputError, match="did not write it"):
         bittrue.train_automap(tmp_path / "train.npz", tmp_path, size=8)
+
+
+def test_a_model_that_the_user_replaced_is_refused_before_the_training(tmp_path, monkeypatch):
+    write_folder(tmp_path, {"automap.onnx": b"ours"})
+    (tmp_path / "automap.onnx").write_text("mine")
+    monkeypatch.setattr("bittrue.automap.FloatModel.tuned", lambda *arguments: pytest.fail("it trained"))
+    with pytest.raises(bittrue.InputError, match="did not write it"):
+        bittrue.train_automap(blobs(8, 8, 0), tmp_path, size=8)
 
 
 def test_the_command_on_a_folder_of_images(tmp_path):
