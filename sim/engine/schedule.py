@@ -8,7 +8,20 @@ import numpy as np
 
 from bittrue.graphs.errors import InputError
 from bittrue.graphs.formats import MAX_BITS, Minifloat, Scaled
-from bittrue.graphs.ops import Array, Conv, Lookup, Move, Pool, Shape, Shrink, Sum, Transform, Window, compact
+from bittrue.graphs.ops import (
+    Array,
+    Conv,
+    Lookup,
+    Move,
+    Pool,
+    Shape,
+    Shrink,
+    Sum,
+    Transform,
+    Window,
+    compact,
+    constants_of,
+)
 from bittrue.graphs.program import Program, Requantizer, Step, Tensor
 from bittrue.graphs.rounding import RANDOM_BITS, Rounding
 from bittrue.sim.engine import machine
@@ -115,8 +128,11 @@ def fits_bytes(step: Step) -> bool:
 
 
 def _sums_fit_32_bits(step: Step) -> bool:
-    constants = [value for value in vars(step.op).values() if isinstance(value, np.ndarray)]
-    numbers = [*constants, *(end - step.bias for end in step.exact_range), *([x.low, x.high] for x in step.inputs)]
+    numbers = [
+        *constants_of(step.op),
+        *(end - step.bias for end in step.exact_range),
+        *([x.low, x.high] for x in step.inputs),
+    ]
     return all(np.abs(np.asarray(each, np.float64)).max() < SIGN_BIT for each in numbers)
 
 

@@ -14,7 +14,7 @@ from bittrue.graphs.errors import InputError
 from bittrue.graphs.ops import Array
 from bittrue.graphs.ports import Port
 from bittrue.graphs.program import Input, Program, Step, Tensor
-from bittrue.graphs.samples import Samples, by_input, count_samples, frame_numbers
+from bittrue.graphs.samples import Samples, by_input, count_samples, frame_numbers, slices
 from bittrue.sim.engine.byte_steps import ByteSteps
 from bittrue.sim.engine.real_steps import RealStep
 from bittrue.sim.engine.reals import Convolver, SumRecord
@@ -89,7 +89,7 @@ class Simulator:
             self._stages[wanted] = self._plan(wanted)
         results = {name: np.empty((len(numbers), *shape), dtype) for name, (shape, dtype) in kinds.items()}
         share = self._share(len(numbers), self._stages[wanted][0][0] if self._is_one_stage else None)
-        shares = [slice(start, start + share) for start in range(0, len(numbers), share)]
+        shares = list(slices(len(numbers), share))
 
         def work(part: slice) -> dict[str, SumRecord]:
             values, records = self._run_share(self._stages[wanted], arrays, numbers, part)
