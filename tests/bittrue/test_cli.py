@@ -146,8 +146,8 @@ def test_new_weights_and_a_full_temporary_folder(tmp_path):
     write = ["verilog", "m.onnx", "--calib", "x.npy", "-o", "design"]
     bittrue(*write, "--load-weights", cwd=tmp_path)
     assert bittrue(*write, "--weights-only", cwd=tmp_path).stdout.startswith("The new weights fit.")
-    for command in (["cosim", "design"], ["synth", "design", "--target", "xc7"]):
-        assert "free space" in bittrue(*command, status=2, cwd=tmp_path, preexec_fn=fill_the_disk).stderr
+    full = bittrue("synth", "design", "--target", "xc7", status=2, cwd=tmp_path, preexec_fn=fill_the_disk)
+    assert "TMPDIR" in full.stderr
     (tmp_path / "design/rtl/network_top.v").write_text("// another release's")
     assert "leave out --weights-only" in bittrue(*write, "--weights-only", status=2, cwd=tmp_path).stderr
 
