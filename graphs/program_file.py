@@ -20,7 +20,8 @@ from bittrue.graphs.ports import Port, Softmax
 from bittrue.graphs.program import Input, Program, Requantizer, Step, Tensor
 from bittrue.graphs.rounding import Rounding
 
-VERSION = 1
+VERSION = 2
+"""Version 1 lacks transforms, soft thresholds, fixed filters and series. The fields' defaults stand in for them."""
 
 _KEY = "bittrue"  # one key only: safetensors writes several in no fixed order
 _OPS = (Conv, Iteration, Lookup, Move, Pool, Product, Series, Shrink, Sum, Transform, Window)

@@ -65,6 +65,8 @@ def provide_tool(name: str) -> Tool:
         with FileLock(prefix.with_suffix(".lock")):
             if tool := find_tool(name):  # another process has just installed it
                 return tool
+            if _receipt(name).exists():
+                raise OSError("it is there, but does not start; if nothing else helps, delete that folder")
             shutil.rmtree(prefix, ignore_errors=True)  # what an interrupted attempt left
             asyncio.run(_install(name, prefix))
             if not (tool := _probe(name, prefix / "bin")):

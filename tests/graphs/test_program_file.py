@@ -54,3 +54,9 @@ def test_files_of_format_version_1_open_whole():
     assert plan == bittrue.Plan.parse(program.plan)
     for each in (program, bittrue.quantize(stem.with_suffix(".onnx"), recorded["x"], plan=plan)):
         np.testing.assert_array_equal(bittrue.Simulator(each).trace(recorded["x"][:4])["dense"], recorded["dense"])
+
+
+def test_a_program_of_format_version_2_opens_whole():
+    stem = Path(__file__).parents[1] / "fixtures/version2"
+    program, recorded = bittrue.load(stem.with_suffix(".bt")), dict(np.load(stem.with_suffix(".npz")))
+    np.testing.assert_equal(bittrue.Simulator(program).trace(recorded["x"]), recorded)

@@ -49,3 +49,13 @@ def test_a_failed_install_says_what_to_do(bare, monkeypatch):
     with pytest.raises(InputError, match=r"Cannot install icarus.*no route.*on PATH"):
         provide_tool("icarus")
     assert find_tool("icarus") is None
+
+
+def test_a_finished_install_that_does_not_start_is_kept(tmp_path, monkeypatch):
+    monkeypatch.setenv("BITTRUE_CACHE", str(tmp_path))
+    monkeypatch.setenv("PATH", "")
+    (receipt := tmp_path / "tools/icarus/installed").parent.mkdir(parents=True)
+    receipt.touch()
+    with pytest.raises(InputError, match="does not start"):
+        provide_tool("icarus")
+    assert receipt.exists()
