@@ -98,7 +98,7 @@ def test_every_kernel_assembles(launches, capability, tmp_path, monkeypatch):
         assert all(0 < blocks < 2**31 and threads * registers <= 2**15 for blocks, threads in sizes), name
         assert ("dp4a.u32.s32" in ptx) == (name == "tiled_conv")
         # Integers that turn into floats on the way, as uint64 beside int64 does, would be exact only when small.
-        assert hasattr(wide_kernels, name) or name == "convert" or not re.search(r"\.f(32|64)", ptx), name
+        assert "float" in str(types) or not re.search(r"\.f(32|64)", ptx), name
         assert not re.search(r"\.approx|__internal_accurate_pow", ptx), name
         if name == "tiled_conv":
             assert " 0 bytes stack frame" in done.stderr  # the sums stay in registers
