@@ -1,6 +1,7 @@
 """One Step as jobs for the machine: where each reads and writes, as tables of offsets."""
 
 from collections.abc import Iterator, Sequence
+from itertools import chain
 
 import numpy as np
 
@@ -14,7 +15,7 @@ from bittrue.sim.engine.folding import best_fold, folded
 from bittrue.sim.engine.machine import Job
 from bittrue.sim.engine.memory import Buffer
 from bittrue.sim.engine.products import loops, products
-from bittrue.sim.engine.tiles import SIGN_BIT
+from bittrue.sim.engine.tiles import BUTTERFLIES, SIGN_BIT
 from bittrue.sim.engine.vectors import InstructionSet
 
 
@@ -84,7 +85,8 @@ def tile_jobs(
 ) -> Iterator[Job]:
     """Any other step. Its inputs' borders are filled first, since other tensors have used their space."""
     swept = can_sweep(step, output.coding)
-    fold = best_fold(step, isa.lanes, swept and inputs[0].coding.planes == 1) if step.shape == output.shape else 1
+    splits = swept and inputs[0].coding.planes == 1 and not isa.bundled
+    fold = best_fold(step, isa.lanes, splits) if step.shape == output.shape else 1
     step = folded(step, fold)
     op, x = step.op, inputs[0]
     window = op.window if isinstance(op, Conv | Pool) else Window(stride=(1, fold))
@@ -171,7 +173,7 @@ def _selection(step: Step, inputs: Sequence[Buffer], taps: Array, isa: Instructi
     op, channels = step.op, step.shape[2]
     swept = step.only_picks and inputs[0].coding.planes == 1
     width = isa.lanes * (4 if swept else 1)
-    blocks = [(first, min(width, channels - first), first, 0) for first in range(0, channels, width)]
+    blocks = [(first, min(width, channels - first), first) for first in range(0, channels, width)]
     passes = [
         (number * taps.size, taps.size, x.coding.base * (not isinstance(op, Lookup)), x.coding.planes, x.plane_stride)
         for number, x in enumerate(inputs)
@@ -195,8 +197,11 @@ def _selection(step: Step, inputs: Sequence[Buffer], taps: Array, isa: Instructi
 def _terms(op: Transform, isa: InstructionSet) -> Array:
     """The table for `tiles.transform`. The factors go back and forth between two lines, and end in the first."""
     factors = [op.matrix] if op.kind == "dct" else transforms.factors(op.kind, op.size, op.inverse)
-    factors[0] = factors[0][:, : op.matrix.shape[1]]
-    factors[-1] = factors[-1][: len(op.matrix)]
+    outputs, inputs = op.matrix.shape
+    levels = len(factors) - (inputs < op.size) if op.kind == "hadamard" else 0  # for the butterflies, which cannot pad
+    if factors := factors[: len(factors) - levels]:
+        factors[0] = factors[0][:, :inputs]
+        factors[-1] = factors[-1][: op.size if levels else outputs]
     tile = isa.pixels * isa.lanes * 4
     lines = [left % 2 * op.size * tile for left in range(len(factors), -1, -1)]
     table = [lines[0], sum(map(len, factors))]
@@ -204,4 +209,11 @@ def _terms(op: Transform, isa: InstructionSet) -> Array:
         for place, row in enumerate(factor):
             used = np.flatnonzero(row)
             table += [target + place * tile, used.size, *np.stack([source + used * tile, row[used]], axis=1).flat]
+    places, distance = np.arange(op.size), op.size >> levels
+    for at_once in BUTTERFLIES:
+        pairs = []
+        while distance << at_once <= op.size:
+            pairs += [(first * tile, distance * tile) for first in places[places // distance % 2**at_once == 0]]
+            distance <<= at_once
+        table += [len(pairs), *chain(*pairs)]
     return np.array(table, np.int32)

@@ -34,10 +34,11 @@ _FIELDS = {
     "target_stride": "bytes from one sample to the next there, or from one plane to the next for tiles",
     "value": "the byte to fill with, the offset to an index's high byte, or which byte to READ or WRITE",
     "width": "bytes of each value in that array",
-    "blocks": "address of rows of (first channel, channels, input offset, address of weights)",
+    "blocks": "address of rows of (first channel, channels, input offset)",
     "block_count": "",
     "passes": "address of rows of (first tap, taps, a factor's base, planes or offset of an upper plane, plane stride)",
     "pass_count": "",
+    "starts": "address of the addresses of the weights, for each block and pass",
     "paired": "whether a pass's second vector is the next byte of the first one's weights",
     "shifts": "address of the power of two that each pass counts for, or each vector of it if paired",
     "taps": "address of the taps' offsets",
@@ -104,9 +105,9 @@ def _sweep(isa: str, lanes: int, pixels: int, job: Any, arena: int, samples: int
     for start in range(0, tile_count, _TILES_AT_ONCE):
         table, some = job.table + start * pixels * 12, min(_TILES_AT_ONCE, tile_count - start)
         for block in range(job.block_count):
-            channel, channels = blocks[4 * block], blocks[4 * block + 1]
+            channel, channels = blocks[3 * block], blocks[3 * block + 1]
             where = (
-                arena + blocks[4 * block + 2],
+                arena + blocks[3 * block + 2],
                 arena + job.target + channel,
                 table,
                 some,
@@ -115,7 +116,7 @@ def _sweep(isa: str, lanes: int, pixels: int, job: Any, arena: int, samples: int
                 channels,
             )
             how = (
-                blocks[4 * block + 3],
+                at(job.starts, np.int64)[block],
                 job.constants + channel * 4,
                 job.base,
                 job.low,
@@ -152,8 +153,8 @@ def _compute(isa: str, lanes: int, pixels: int, job: Any, arena: int, frames: in
         pass_count -= 1
     for start in range(0, tile_count, at_once):
         for block in range(job.block_count):
-            channel, channels = blocks[4 * block], blocks[4 * block + 1]
-            x, weights = arena + blocks[4 * block + 2], blocks[4 * block + 3]
+            channel, channels, x = blocks[3 * block], blocks[3 * block + 1], arena + blocks[3 * block + 2]
+            starts = at(job.starts + 8 * block * job.pass_count, np.int64)
             vectors = 1 + (channels > lanes) + paired
             for number in range(start, min(start + at_once, tile_count)):
                 tile = job.table + number * pixels * 12
@@ -166,7 +167,7 @@ def _compute(isa: str, lanes: int, pixels: int, job: Any, arena: int, frames: in
                         job.taps + tap * 4,
                         count,
                     )
-                    w = weights + tap * vectors * lanes * 4
+                    w = starts[p]
                     if vectors == 2:
                         tiles.dot_two(isa, where + (w,))  # noqa: RUF005 (numba has no starred tuples)
                     elif kind == DOT:

@@ -73,7 +73,7 @@ def _requantize(
         places = [y + pixels.offset(isa.pixels + pixel) for pixel in range(isa.pixels)]
         for place, code in zip(places, codes, strict=True):
             isa.store(place, code.to(I8), wanted)
-        with (planes - 1).times() as below:
+        with (planes - 1).few_times() as below:
             for place, code in zip(places, codes, strict=True):
                 isa.store(place + (below + 1) * stride, (code >> (below + 1) * 8).to(I8), wanted)
 

@@ -93,7 +93,7 @@ class Schedule:
 
     def _link(self, job: Job) -> tuple[int, ...]:
         if "weights" in job:
-            job["blocks"] = job["blocks"] + np.array([0, 0, 0, self._keep(job["weights"])])
+            job["starts"] = job["starts"] + self._keep(job["weights"])
         return tuple(self._keep(job.get(name, 0)) for name in machine.JOB.names or ())
 
     def _keep(self, value: int | Array) -> int:

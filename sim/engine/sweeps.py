@@ -56,7 +56,7 @@ def _sweep(update: Update, vectors: int) -> Callable[..., None]:
             biases = origins(isa, constants, pixels + isa.pixels * 8)
             totals = [[Variable((bias + v * size).load(I32, isa.lanes)) for bias in biases] for v in range(vectors)]
             accumulate(isa, update, [totals], x, pixels, taps, count, w)
-            if update is add_dots and vectors == 2:
+            if update is add_dots and vectors == 2 and not isa.bundled:
                 accumulate(
                     isa, update, [totals[:1], totals[1:]], x, pixels, taps + count * 4, split, w + count * 2 * size
                 )

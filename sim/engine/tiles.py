@@ -6,11 +6,14 @@ each pixel's input, then each one's output, then each one's constants.
 """
 
 from collections.abc import Callable, Iterable
+from itertools import chain
 
 from bittrue.sim.engine.memory import CACHE_LINE
-from bittrue.sim.engine.vectors import I8, I32, I64, InstructionSet, Value, Variable, kernel
+from bittrue.sim.engine.vectors import I8, I16, I32, I64, InstructionSet, Value, Variable, kernel
 
 SIGN_BIT = 2**31
+BUTTERFLIES = (3, 2, 1)
+"""How many levels of a Hadamard transform may be done in registers at once."""
 
 Totals = list[list[Variable]]
 Update = Callable[[InstructionSet, Value, list[Value], Totals], None]
@@ -33,6 +36,9 @@ def accumulate(
 ) -> None:
     """Each tap has an offset and weights for each of the `parts`."""
     starts, size = origins(isa, x, pixels), len(parts[0]) * isa.lanes * 4
+    if update is add_dots and isa.bundled:
+        add_bundles(isa, w, starts, parts[0])
+        return
     with count.times() as tap:
         for number, totals in enumerate(parts):
             offset = (taps + tap * (4 * len(parts))).offset(number)
@@ -51,6 +57,30 @@ def add_dots(isa: InstructionSet, w: Value, addresses: list[Value], totals: Tota
             row[pixel].value = isa.dot(row[pixel].value, four, weight)
 
 
+def add_bundles(isa: InstructionSet, w: Value, starts: list[Value], totals: Totals) -> None:
+    """All the taps of `add_dots`, from what bundles.py has laid out at `w`."""
+    size, rows = len(totals) * isa.lanes * 4, w + w.offset(1)
+    for vector, row in enumerate(totals):
+        for total in row:
+            total.value += (rows + vector * isa.lanes * 4).load(I32, isa.lanes)
+    entry, weights = Variable(w + 8), Variable(rows + size)
+    with w.offset(0).few_times():
+        count, factor = entry.value.offset(0), (entry.value + 4).load(I32).spread(isa.lanes)
+        centres = [(weights.value + vector * isa.lanes * 4).load(I16, 2 * isa.lanes) for vector in range(len(totals))]
+        sums = [[Variable(centre) for _ in starts] for centre in centres]
+        entry.value, weights.value = entry.value + 8, weights.value + size
+
+        def add_tap() -> None:
+            add_dots(isa, weights.value, [start + entry.value.offset(0) for start in starts], sums)
+            entry.value, weights.value = entry.value + 4, weights.value + size
+
+        add_tap()
+        with (count - 1).few_times():
+            add_tap()
+        for total, part in zip(chain(*totals), chain(*sums), strict=True):
+            total.value = isa.short_product(total.value, part.value, factor)
+
+
 def add_lanes(isa: InstructionSet, w: Value, addresses: list[Value], totals: Totals, short: bool = False) -> None:
     """Each tap is one byte for each channel, times that channel's own weight: of 32 bits, or of 16 if `short`."""
     for vector, row in enumerate(totals):
@@ -67,7 +97,7 @@ def _bytes(isa: InstructionSet, address: Value) -> Value:
 def _codes(isa: InstructionSet, addresses: list[Value], base: Value | int, planes: Value, stride: Value) -> list[Value]:
     """`base` plus what all the planes hold."""
     codes = [Variable(_bytes(isa, address) + base) for address in addresses]
-    with (planes - 1).times() as below:
+    with (planes - 1).few_times() as below:
         for code, address in zip(codes, addresses, strict=True):
             code.value += _bytes(isa, address + (below + 1) * stride) << (below + 1) * 8
     return [code.value for code in codes]
@@ -132,7 +162,8 @@ def transform(
     """A whole line for each pixel, whose taps are loaded as tiles of `sums`. Further tiles are combined from those.
 
     `table` has the offset of the first that is loaded and the number of further ones. For each it then has its offset
-    and its number of terms, and for each term an offset and a coefficient.
+    and its number of terms, and for each term an offset and a coefficient. Last, for each of BUTTERFLIES,
+    come their number and for each its first tile's offset and the distance to the next.
     """
     base, planes, stride = ((passes + 8 * field).load(I64) for field in (2, 3, 4))
     starts, size, loaded = origins(isa, x, pixels), isa.lanes * 4, sums + table.offset(0)
@@ -143,13 +174,25 @@ def transform(
     entry = Variable(table + 8)
     with table.offset(1).times():
         head, totals = entry.value, _filled(isa, x)
-        with head.offset(1).times() as number:
+        with head.offset(1).few_times() as number:
             term = head + 8 + number * 8
             source, coefficient = sums + term.offset(0), (term + 4).load(I32).spread(isa.lanes)
             for pixel, total in enumerate(totals):
                 total.value += (source + pixel * size).load(I32, isa.lanes) * coefficient
         entry.value = head + 8 + head.offset(1) * 8
         _keep(isa, sums + head.offset(0), (total.value for total in totals))
+    for levels in BUTTERFLIES:
+        head = entry.value
+        with head.offset(0).few_times() as number:
+            first, distance = ((head + number * 8).offset(field) for field in (1, 2))
+            for pixel in range(isa.pixels):
+                places = [sums + first + distance * k + pixel * size for k in range(2**levels)]
+                values = [place.load(I32, isa.lanes) for place in places]
+                for bit in (1 << level for level in range(levels)):
+                    values = [values[k ^ bit] - v if k & bit else v + values[k ^ bit] for k, v in enumerate(values)]
+                for place, value in zip(places, values, strict=True):
+                    place.store(value)
+        entry.value = head + 4 + head.offset(0) * 8
 
 
 @kernel

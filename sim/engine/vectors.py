@@ -130,6 +130,17 @@ class Value:
         with cgutils.for_range(self.builder, self.ir) as loop:
             yield self._new(loop.index)
 
+    @contextmanager
+    def few_times(self) -> Iterator["Value"]:
+        """As `times`, for a count so small that unrolling would cost more than it saves."""
+        module = self.builder.module
+        with self.times() as counter:
+            yield counter
+            last = self.builder.block
+        loop = module.add_metadata([last.name, module.add_metadata(["llvm.loop.unroll.disable"])])
+        loop.operands = (loop, loop.operands[1])  # LLVM knows a loop's hints by their naming themselves first
+        last.terminator.set_metadata("llvm.loop", loop)
+
 
 class Variable:
     """A value that changes within a loop. LLVM keeps it in a register."""
@@ -179,11 +190,7 @@ def _dot_vnni(sums: Value, x: Value, w: Value) -> Value:
 
 
 def _dot_avx2(sums: Value, x: Value, w: Value) -> Value:
-    # The byte multiply-add saturates at 16 bits, so even and odd bytes go through the 16-bit one instead.
-    x, w = x.view(I16), w.view(I16)
-    for x_half, w_half in ((x & 255, (w << 8) >> 8), ((x >> 8) & 255, w >> 8)):
-        sums += x_half.call("llvm.x86.avx2.pmadd.wd", sums.ir.type, w_half)
-    return sums
+    return sums + x.view(I8).call("llvm.x86.avx2.pmadd.ub.sw", sums.ir.type, w.view(I8))
 
 
 def _dot_portable(sums: Value, x: Value, w: Value) -> Value:
@@ -217,7 +224,8 @@ def _store_blended(address: Value, codes: Value, mask: Value) -> None:
 class InstructionSet:
     """A tile is `pixels` by one or two vectors of `lanes` channels, which is what fits the registers.
 
-    `dot` adds to each 32-bit lane the four products of its unsigned bytes in x and its signed bytes in w.
+    `dot` adds to each 32-bit lane the four products of its unsigned bytes in x and its signed bytes in w. Where it is
+    `bundled`, it adds two products to each 16-bit lane instead, and the weights must suit that: see bundles.py.
     `short_product` adds the product of two lanes that both fit 16 bits, x not being negative.
     """
 
@@ -227,11 +235,12 @@ class InstructionSet:
     dot: Callable[[Value, Value, Value], Value]
     short_product: Callable[[Value, Value, Value], Value]
     store: Callable[[Value, Value, Value], None]
+    bundled: bool = False
 
 
 INSTRUCTION_SETS = {
     "vnni": InstructionSet(("avx512vnni", "avx512bw", "avx512vl"), 16, 8, _dot_vnni, _short_vnni, _store_masked),
-    "avx2": InstructionSet(("avx2",), 8, 4, _dot_avx2, _short_avx2, _store_blended),
+    "avx2": InstructionSet(("avx2",), 8, 4, _dot_avx2, _short_avx2, _store_blended, bundled=True),
     "portable": InstructionSet((), 8, 4, _dot_portable, _short_portable, _store_blended),
 }
 

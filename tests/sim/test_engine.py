@@ -52,6 +52,23 @@ def test_byte_products_do_not_saturate(isa):
     assert codes(dense([[127, 127], [-128, -128]]), [[255, 255]], isa) == [[64770, -65280]]
 
 
+@settings(max_examples=150)
+@given(
+    st.sampled_from(["u8", "s8", "u4", "u7", "s11"]),
+    st.sampled_from([1, 6, 30, 64, 90, 500, 3000]),
+    st.integers(1, 300),
+    st.integers(1, 20),
+    st.integers(0, 2**32),
+)
+def test_the_inputs_that_make_each_sum_extreme(isa, format, spread, inputs, outputs, seed):
+    """They take every partial sum to its limit too, which random ones never do."""
+    weights = np.random.default_rng(seed).normal(0, spread, (outputs, inputs)).round().astype(np.int64)
+    program = dense(weights.clip(-128, 127, out=weights) if spread < 1000 else weights, format)
+    tensor = program.inputs[0].tensor
+    x = np.where(np.concatenate([weights > 0, weights < 0]), tensor.high, tensor.low)
+    assert codes(program, x, isa) == (x @ weights.T).tolist()
+
+
 def test_sums_past_32_bits(isa):
     count = 70_001
     assert codes(dense(np.full((1, count), -128), shift=1), np.full((1, count), 255), isa) == [[-64 * 255 * count]]
