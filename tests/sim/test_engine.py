@@ -4,6 +4,7 @@ import itertools
 import os
 import subprocess
 import sys
+from dataclasses import replace
 from fractions import Fraction
 
 import numpy as np
@@ -24,9 +25,15 @@ from tests.programs import ALL_KINDS, program_of, programs, random_program, rand
 
 @pytest.fixture(params=INSTRUCTION_SETS, scope="module")
 def isa(request):
-    if request.param not in available_instruction_sets():
-        pytest.skip(f"this CPU has no {request.param}")
-    return request.param
+    """One that this CPU lacks still has its tiles' shapes tested, with portable arithmetic."""
+    if request.param in available_instruction_sets():
+        yield request.param
+        return
+    shapes, name = INSTRUCTION_SETS[request.param], f"shaped_as_{request.param}"
+    with pytest.MonkeyPatch.context() as patch:
+        stand_in = replace(INSTRUCTION_SETS["portable"], lanes=shapes.lanes, pixels=shapes.pixels)
+        patch.setitem(INSTRUCTION_SETS, name, stand_in)
+        yield name
 
 
 def dense(weights, format="u8", shift=0):
