@@ -6,6 +6,7 @@ Each rate is the median of five rounds, in which the contenders take turns. Ours
 outputs; the peers are handed floats that are already preprocessed, in whichever batch size suits them best.
 """
 
+import logging
 import sys
 import tempfile
 import warnings
@@ -18,6 +19,7 @@ from benchmarks.speed.networks import networks, peak, shapes
 from benchmarks.speed.peers import datapaths, formats, simulators
 
 warnings.simplefilter("ignore")
+logging.disable(logging.WARNING)
 onnxruntime.set_default_logger_severity(3)
 for part in (networks, shapes, peak, simulators, formats, datapaths, commands, growth):
     if part.__name__ in (sys.argv[1:] or [part.__name__]):

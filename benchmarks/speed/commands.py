@@ -94,5 +94,5 @@ def growth(folder):
         jobs.append((place, job("m.onnx", "test.npz", "train.npz", samples // 20, scale="1/255")))
     header("Two threads", "8 layers and 2,000 samples, s", "Ten times the layers", "Ten times the data")
     for name, line in COMMANDS.items():
-        base, *others = (run(line.format(**fields), place)[1] for place, fields in jobs)
+        _, base, *others = (run(line.format(**fields), place)[1] for place, fields in [jobs[0], *jobs])  # warmed up
         row(f"`{name}`", f"{base:.2f}", *(f"{seconds / base:.1f}x" for seconds in others))

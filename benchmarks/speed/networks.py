@@ -11,11 +11,13 @@ from onnxruntime import quantization
 import bittrue
 from benchmarks.speed.shapes import SHAPES, chain, resnet18
 from benchmarks.speed.timing import CORPUS, RESNET, header, quantized, rates, row
-from bittrue.sim.engine.vectors import I32, INSTRUCTION_SETS, Variable, available_instruction_sets, kernel
+from bittrue.sim.engine.vectors import I16, I32, INSTRUCTION_SETS, Variable, available_instruction_sets, kernel
 
 NAMES = ("lenet_caffe", "cifar10_caffe_cmsis", RESNET, "cifar10_resnet20_ht1", "cifar10_resnet20_ht3")
 NAMES += ("squeezenet_fp32", "mobilenetv2_timm")
-CHAINS = 16
+CHAINS = 12
+ISA = available_instruction_sets()[0]
+HAS_VNNI = ISA == "vnni"
 
 
 def onnxruntime_contenders(model, x, threads):
@@ -51,20 +53,20 @@ def as_int8(path, x, folder):
 def compare(label, path, program, raw, folder):
     """One row: a large batch on one thread and on two, and then one sample at a time."""
     x = np.ascontiguousarray(bittrue.Plan.parse(program.plan).preprocessing.apply(raw, program.inputs[0].port))
-    files, paths = {"fp32": path, "int8": as_int8(path, x, folder)}, available_instruction_sets()
+    files = {"fp32": path, "int8": as_int8(path, x, folder)}
     contenders = {}
     for name, threads, count in (("one", 1, len(raw)), ("two", 2, len(raw)), ("alone", 1, 1)):
         contenders |= {(name, kind): onnxruntime_contenders(file, x[:count], threads) for kind, file in files.items()}
         contenders[name] = (partial(bittrue.Simulator(program, threads).run, raw[:count]), count)
-    if "avx2" in paths:
+    if HAS_VNNI:
         contenders["avx2"] = (partial(bittrue.Simulator(program, 1, "avx2").run, raw), len(raw))
     r = rates(contenders)
     ratios = [" / ".join(f"{r[name] / r[name, kind]:.2f}" for kind in files) for name in ("one", "two", "alone")]
-    row(label, r["one"], *ratios, f"{r['two'] / r['one']:.2f}", f"{r.get('avx2', 0) / r['one']:.2f}")
+    row(label, r["one"], *ratios, f"{r['two'] / r['one']:.2f}", *[f"{r.get('avx2', 0) / r['one']:.2f}"] * HAS_VNNI)
 
 
 def titles(first):
-    header(first, "Samples/s", "One thread", "Two threads", "Batch 1", "Two threads / one", "AVX2 / VNNI")
+    header(first, "Samples/s", "One thread", "Two threads", "Batch 1", "Two threads / one", *["AVX2 / VNNI"] * HAS_VNNI)
 
 
 def with_random_samples(model):
@@ -94,23 +96,21 @@ def shapes(folder):
 
 @kernel
 def _only_multiply(isa, memory, count):
-    x, w, *totals = (Variable((memory + 64 * k).load(I32, isa.lanes)) for k in range(2 + CHAINS))
+    w, *totals = (
+        Variable((memory + 64 * k).load(I32, isa.lanes).view(I16 if isa.bundled else I32)) for k in range(1 + CHAINS)
+    )
     with count.times():
         for total in totals:
-            total.value = isa.dot(total.value, x.value, w.value)
-    for k, total in enumerate(totals, 2):
+            total.value = isa.dot(total.value, total.value, w.value)
+    for k, total in enumerate(totals, 1):
         (memory + 64 * k).store(total.value)
 
 
 def peak(folder):
-    """The peak is that of independent dot products that never leave the registers."""
-    if "vnni" not in available_instruction_sets():
-        return print("The peak is measured only with AVX-512 VNNI.")
-    memory, count = np.random.default_rng(0).integers(0, 256, 64 * (2 + CHAINS), np.uint8), 10**6
-    spin = numba.njit(lambda address, count: _only_multiply("vnni", (address, count)))
-    contenders = {
-        "peak": (partial(spin, memory.ctypes.data, count), count * CHAINS * 4 * INSTRUCTION_SETS["vnni"].lanes)
-    }
+    """The peak is that of independent dot products that never leave the registers, and with AVX2 are never widened."""
+    memory, count = np.random.default_rng(0).integers(0, 256, 64 * (1 + CHAINS), np.uint8), 10**6
+    spin = numba.njit(lambda address, count: _only_multiply(ISA, (address, count)))
+    contenders = {"peak": (partial(spin, memory.ctypes.data, count), count * CHAINS * 4 * INSTRUCTION_SETS[ISA].lanes)}
     for channels, size, kernel_size in ((64, 112, 3), (128, 56, 3), (512, 14, 3), (512, 28, 1)):
         program, raw = with_random_samples(chain((3, size, size), (channels, 1), *[(channels, kernel_size)] * 4))
         label = f"Four {kernel_size}x{kernel_size} layers of {channels} channels on {size} x {size}"
@@ -119,4 +119,3 @@ def peak(folder):
     header("One thread", "GMAC/s", "Of the peak")
     for label, rate in r.items():
         row("The core's peak" if label == "peak" else label, rate / 1e9, f"{rate / r['peak']:.0%}")
-    return None

@@ -106,10 +106,6 @@ def brevitas_resnet20(**quantizers):
 
 
 def formats(folder):
-    print(
-        "| ResNet-20, one thread | Ours, images/s | Brevitas, int8 | Ratio | Brevitas, E4M3 | Ratio "
-        "|\n|---|---:|---:|---:|---:|---:|"
-    )
     torch.set_num_threads(1)
     x = torch.randn(64, 3, 32, 32)
     integer = brevitas_resnet20(**INT8)
@@ -133,16 +129,15 @@ def formats(folder):
             contenders[label] = (lambda s=bittrue.Simulator(program, 1), raw=raw: s.run(raw[:64]), 64)  # noqa: B008
         r = rates(contenders)
     peers = [max(r[kind, 16], r[kind, 64]) for kind in ("int8", "e4m3")]
+    header(
+        "ResNet-20, one thread", "Ours, images/s", f"Brevitas int8, {peers[0]:,.0f}/s", f"Its E4M3, {peers[1]:,.0f}/s"
+    )
     for label in settings:
-        print(
-            f"| {label} | {r[label]:,.0f} | "
-            + " | ".join(f"{peer:,.0f} | {r[label] / peer:.1f}x" for peer in peers)
-            + " |"
-        )
+        row(label, r[label], *(f"{r[label] / peer:.1f}x" for peer in peers))
 
 
 def datapaths(folder):
-    print("| One thread | Ours, million/s | Peer | Its rate | Ratio |\n|---|---:|---|---:|---:|")
+    header("One thread", "Ours, million/s", "Peer", "Its rate", "Ratio")
     size, net = 256, Net()
     weights, x = net.random(size, size, scale=1), net.random(size, size, scale=1)
     model = net.model(net.MatMul(net.input(size), weights))
@@ -184,4 +179,4 @@ def datapaths(folder):
     )
     for label, name, ours, peer, units in rows:
         r = rates({"ours": (ours, units / 1e6), "peer": (peer, units / 1e6)})
-        print(f"| {label} | {r['ours']:,.0f} | {name} | {r['peer']:,.0f} | {r['ours'] / r['peer']:.0f}x |", flush=True)
+        row(label, r["ours"], name, r["peer"], f"{r['ours'] / r['peer']:.0f}x")

@@ -33,7 +33,8 @@ class ByteSteps:
             arena = self._arenas.pop()
         except IndexError:
             arena = aligned(np.zeros(schedule.arena_bytes, np.uint8))
-        self._machine(schedule.jobs, arena.ctypes.data, addresses, count, schedule.block)
+        start = arena.ctypes.data
+        self._machine(schedule.jobs, start, start + schedule.scratch, addresses, count, schedule.block)
         self._arenas.append(arena)
         return {
             name: np.add(stored, buffer.coding.base, dtype=np.min_scalar_type(-(256**buffer.coding.planes)))

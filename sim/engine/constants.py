@@ -20,8 +20,8 @@ def fits_32_bits(step: Step) -> bool:
     """Then anything on the way may wrap around: the value that is rounded is still right."""
     (least, greatest), r = step.scaled_range, step.requantizer
     top = max(int(greatest.max(initial=0)) + (1 << int(r.shift.max())), step.output.high)
-    plain = not step.format.precision and r.rounding is not Rounding.STOCHASTIC
-    return plain and least.min() >= -SIGN_BIT and top < SIGN_BIT
+    limit = SIGN_BIT // 2 if step.format.precision else SIGN_BIT  # a minifloat may round up to the next power of two
+    return r.rounding is not Rounding.STOCHASTIC and least.min() >= -limit and top < limit
 
 
 def can_sweep(step: Step, coding: Coding) -> bool:
@@ -51,8 +51,8 @@ def for_tiles(step: Step, correction: Array | int, coding: Coding, narrow: bool,
     r, channels, precision = step.requantizer, step.shape[2], step.format.precision or 0
     added = (step.bias + correction) * r.multiplier + r.offset
     scaling, kinds = _distinct(np.stack(np.broadcast_arrays(r.multiplier, added), axis=2))
-    shift = r.shift.ravel()
-    rounding = _rounding_constants(r.rounding, np.full_like(shift, 62) if precision else shift, 31 if narrow else 63)
+    shift, sign = r.shift.ravel(), 31 if narrow else 63
+    rounding = _rounding_constants(r.rounding, np.full_like(shift, sign - 1) if precision else shift, sign)
     rows = _rows(4 + 2 * len(scaling), step, lanes)
     rows[:4, :channels] = np.broadcast_arrays(shift, *rounding)
     rows[4:, :channels] = scaling.reshape(2 * len(scaling), -1)

@@ -15,7 +15,7 @@ _REQUANTIZER_TAPS = 5  # what finishing a vector costs
 _TILE_TAPS = 3  # and finding a pixel's input and output, for one vector or for two
 
 
-def best_fold(step: Step, lanes: int, can_split: bool) -> int:
+def best_fold(step: Step, lanes: int, value_bytes: int, can_split: bool) -> int:
     """How many pixels to join for the fewest vector operations. A split sweep skips each vector's idle taps."""
     op, (_, width, channels) = step.op, step.shape
     if not (isinstance(op, Sum) or (isinstance(op, Conv) and op.groups == 1)):
@@ -25,10 +25,10 @@ def best_fold(step: Step, lanes: int, can_split: bool) -> int:
         taps = len(step.inputs)
         if isinstance(op, Conv):
             rows, columns, depth = op.weights.shape[1:]
-            splits = can_split and fold * channels == 2 * lanes and fold % 2 == 0 and op.weights.itemsize == 1
+            splits = can_split and fold * channels == 2 * lanes and fold % 2 == 0
             reach = fold // 2 if splits else fold
             across = op.window.span(1) + (reach - 1) * op.window.stride[1] if reach > 1 else columns
-            taps = rows * -(-across * depth // 4)
+            taps = rows * -(-across * depth * value_bytes // 4)
         vectors = -(-fold * channels // lanes)
         return (vectors * (taps + _REQUANTIZER_TAPS) + -(-vectors // 2) * _TILE_TAPS) / fold
 

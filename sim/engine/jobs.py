@@ -7,14 +7,15 @@ import numpy as np
 
 from bittrue.graphs import transforms
 from bittrue.graphs.ops import Array, Conv, Lookup, Move, Pool, Product, Shrink, Sum, Transform, Window
-from bittrue.graphs.program import Step
+from bittrue.graphs.program import Step, Tensor
 from bittrue.graphs.rounding import Rounding
 from bittrue.sim.engine import machine
 from bittrue.sim.engine.constants import can_sweep, fits_32_bits, for_sweeps, for_tiles
 from bittrue.sim.engine.folding import best_fold, folded
 from bittrue.sim.engine.machine import Job
 from bittrue.sim.engine.memory import Buffer
-from bittrue.sim.engine.products import loops, products
+from bittrue.sim.engine.passes import word_centres
+from bittrue.sim.engine.products import loops, products, word_products
 from bittrue.sim.engine.tiles import BUTTERFLIES, SIGN_BIT
 from bittrue.sim.engine.vectors import InstructionSet
 
@@ -81,12 +82,11 @@ def translate_jobs(step: Step, x: Buffer, output: Buffer) -> Iterator[Job]:
 
 
 def tile_jobs(
-    step: Step, inputs: Sequence[Buffer], output: Buffer, isa: InstructionSet, first_channel: int = 0
+    step: Step, inputs: Sequence[Buffer], output: Buffer, isa: InstructionSet, first_channel: int, words: Buffer | None
 ) -> Iterator[Job]:
     """Any other step. Its inputs' borders are filled first, since other tensors have used their space."""
-    swept = can_sweep(step, output.coding)
-    splits = swept and inputs[0].coding.planes == 1 and not isa.bundled
-    fold = best_fold(step, isa.lanes, splits) if step.shape == output.shape else 1
+    swept, value_bytes = can_sweep(step, output.coding) and not words, 2 if words else 1
+    fold = best_fold(step, isa.lanes, value_bytes, swept and not isa.bundled) if step.shape == output.shape else 1
     step = folded(step, fold)
     op, x = step.op, inputs[0]
     window = op.window if isinstance(op, Conv | Pool) else Window(stride=(1, fold))
@@ -100,13 +100,16 @@ def tile_jobs(
     taps = (x.pixels(rows[0], columns[0]) - origins[0, 0]).ravel()
     narrow = fits_32_bits(step)
     correction: Array | int = 0
-    if isinstance(op, Conv | Sum) or (isinstance(op, Pool) and not takes_maximum):
+    if words:
+        yield from _join(step.inputs[0], x, words)
+        job, correction = word_products(step, x, words, taps, isa, narrow)
+    elif isinstance(op, Conv | Sum) or (isinstance(op, Pool) and not takes_maximum):
         job, correction = products(step, inputs, taps, isa, narrow, swept)
-        narrow &= job["pass_count"] == 1 and not job["paired"]
     else:
         job = _selection(step, inputs, taps, isa)
         narrow &= not isinstance(op, Lookup | Product)
         correction = SIGN_BIT + x.coding.base if takes_maximum else 0
+    narrow &= np.array_equal(job["shifts"], [0])  # any other passes are combined in 64 bits
     constants, places = (
         for_sweeps(step, correction, output.coding, isa.lanes)
         if job["swept"] and not takes_maximum
@@ -130,7 +133,7 @@ def tile_jobs(
         | {
             "count": origins.size,
             "line": step.shape[op.axis] if isinstance(op, Transform) else 1,
-            "table": in_tiles(samples * x.sample_stride + origins, targets, places),
+            "table": in_tiles((samples * x.sample_stride + origins) * value_bytes, targets, places),
             "target": output.start + first_channel,
             "target_stride": output.plane_stride,
             "planes": output.coding.planes,
@@ -168,6 +171,21 @@ def _fill(buffer: Buffer, runs: Array, stored: int) -> Iterator[Job]:
         }
 
 
+def _join(tensor: Tensor, x: Buffer, words: Buffer) -> Iterator[Job]:
+    """Each two planes as signed words, borders and all, so that every offset doubles."""
+    for word, centre in enumerate(word_centres(tensor, x)):
+        yield {
+            "kind": machine.JOIN,
+            "count": x.sample_stride,
+            "source": x.plane(2 * word),
+            "source_stride": x.sample_stride,
+            "value": x.plane_stride * (2 * word + 1 < x.coding.planes),
+            "base": centre,
+            "target": words.plane(2 * word),
+            "target_stride": 2 * x.sample_stride,
+        }
+
+
 def _selection(step: Step, inputs: Sequence[Buffer], taps: Array, isa: InstructionSet) -> Job:
     """A job that loads whole codes, from all their planes: for a maximum, a table, a product or a transform."""
     op, channels = step.op, step.shape[2]
@@ -180,8 +198,7 @@ def _selection(step: Step, inputs: Sequence[Buffer], taps: Array, isa: Instructi
     ]
     if isinstance(op, Shrink):  # one pass, whose taps are the inputs
         passes[0] = (0, len(inputs), *passes[0][2:])
-    job = loops(blocks, passes, [taps + x.start for x in inputs])
-    job |= {"shifts": np.zeros(1, np.int64), "swept": swept}
+    job = loops(blocks, passes, [taps + x.start for x in inputs]) | {"swept": swept}
     match op:
         case Lookup(table, first):
             codes = np.arange(inputs[0].coding.base, step.inputs[0].high + 1)

@@ -1,7 +1,7 @@
 """The one compiled function, which carries out a list of jobs on block after block of samples.
 
-A tensor is stored as planes of unsigned bytes: plane k has byte k of `code - base`. So the same byte kernels serve
-every width: a wide product is several passes of narrow ones.
+A tensor is stored as planes of unsigned bytes: plane k has byte k of `code - base`. So the same kernels serve every
+width: a wide product is several passes of narrow ones. A wide convolution first joins its input's planes into words.
 """
 
 import zlib
@@ -19,7 +19,7 @@ from bittrue.sim.engine import requantizers, sweeps, tiles
 from bittrue.sim.engine.tiles import SIGN_BIT
 from bittrue.sim.engine.vectors import INSTRUCTION_SETS, at
 
-DOT, LANEWISE, MAXIMUM, TRANSFORM, SHRINK, LOOKUP, PRODUCT, COPY, FILL, TRANSLATE, READ, WRITE = range(12)
+DOT, WORDS, LANEWISE, MAXIMUM, TRANSFORM, SHRINK, LOOKUP, PRODUCT, COPY, FILL, JOIN, TRANSLATE, READ, WRITE = range(14)
 
 _FIELDS = {
     "kind": "one of the constants above",
@@ -32,15 +32,17 @@ _FIELDS = {
     "source_stride": "bytes from one sample to the next there",
     "target": "offset that is written",
     "target_stride": "bytes from one sample to the next there, or from one plane to the next for tiles",
-    "value": "the byte to fill with, the offset to an index's high byte, or which byte to READ or WRITE",
+    "value": "the byte to fill with, the offset to a word's or an index's high byte, or which byte to READ or WRITE",
     "width": "bytes of each value in that array",
     "blocks": "address of rows of (first channel, channels, input offset)",
     "block_count": "",
-    "passes": "address of rows of (first tap, taps, a factor's base, planes or offset of an upper plane, plane stride)",
+    "passes": "address of rows of (first tap, taps, a factor's base, planes, plane stride)",
     "pass_count": "",
     "starts": "address of the addresses of the weights, for each block and pass",
-    "paired": "whether a pass's second vector is the next byte of the first one's weights",
-    "shifts": "address of the power of two that each pass counts for, or each vector of it if paired",
+    "upper": "offset of a convolution's upper words",
+    "upper_bytes": "their size, or 0 if their passes cannot be skipped",
+    "lower_count": "the passes that are left if those words are all zeros",
+    "shifts": "address of the power of two that each pass counts for",
     "taps": "address of the taps' offsets",
     "lookup": "address of the table, a transform's terms, or tiles of a Shrink's gains and thresholds",
     "lookup_last": "its last index",
@@ -50,7 +52,7 @@ _FIELDS = {
     "row": "bytes in each of them",
     "low": "",
     "high": "",
-    "base": "or in a sweep, the float that is added",
+    "base": "or in a sweep, the float that is added; or what JOIN takes from each word",
     "planes": "of the output",
     "precision": "significant bits, or 0",
     "draws": "for stochastic rounding, address of tiles of each pixel's sample and index; otherwise 0",
@@ -62,7 +64,7 @@ Job = dict[str, int | Array]
 """Fields of JOB, with arrays where it has their addresses."""
 
 TOTALS_BYTES = PASS_BYTES = 1024
-"""The arena starts with one vector's 64-bit totals, and then a tile's 32-bit sums for each pass."""
+"""The scratch space has one vector's 64-bit totals, and then a tile's 32-bit sums for each pass."""
 _TILES_AT_ONCE = 32  # their input stays in cache while one block of weights after another goes over it
 
 
@@ -77,14 +79,15 @@ def _move(isa: str, job: Any, arena: int, arrays: Array, first: int, samples: in
     table, memory = at(job.table, np.int32), at(arena, np.uint8)
     kind, count, width = job.kind, job.count, job.width
     for sample in range(samples):
-        target = job.target + sample * job.target_stride
+        target, source = job.target + sample * job.target_stride, arena + job.source + sample * job.source_stride
         if kind == COPY:
-            sweeps.copy(isa, (arena + target, arena + job.source + sample * job.source_stride, job.table, count))
+            sweeps.copy(isa, (arena + target, source, job.table, count))
         elif kind == FILL:
             sweeps.fill(isa, (arena + target, job.value, job.table, count))
+        elif kind == JOIN:
+            sweeps.join(isa, (arena + target, source, job.value, job.base, count))
         elif kind == TRANSLATE:
             entries, out = at(job.lookup, np.uint8), at(arena + target, np.uint8)
-            source = arena + job.source + sample * job.source_stride
             low, high = at(source, np.uint8), at(source + job.value, np.uint8)
             for i in range(count):
                 out[i] = entries[low[i] + 256 * high[i]]
@@ -137,38 +140,39 @@ def _sweep(isa: str, lanes: int, pixels: int, job: Any, arena: int, samples: int
 
 
 @_part
-def _compute(isa: str, lanes: int, pixels: int, job: Any, arena: int, frames: int, samples: int) -> None:
+def _compute(isa: str, lanes: int, pixels: int, job: Any, arena: int, scratch: int, frames: int, samples: int) -> None:
     blocks, passes = at(job.blocks, np.int64), at(job.passes, np.int64)
-    sums, totals = at(arena + TOTALS_BYTES, np.int32), at(arena, np.int64)
+    sums, totals = at(scratch + TOTALS_BYTES, np.int32), at(scratch, np.int64)
     kind, narrow, line = job.kind, job.narrow, job.line
     tile_count, at_once = (samples * job.count + pixels - 1) // pixels * line, line if line > 1 else _TILES_AT_ONCE
-    pass_count, plain, paired, vector_bytes = job.pass_count, job.plain, job.paired, pixels * lanes * 4
-    # A minifloat's upper planes are mostly headroom. Their passes come last, and go if they have only zeros to read.
-    while kind == DOT and pass_count > 1 and passes[5 * pass_count - 2]:
-        plane, seen = at(arena + passes[5 * pass_count - 2], np.uint8), np.uint8(0)
-        for i in range(passes[5 * pass_count - 1]):
-            seen = np.uint8(seen | plane[i])
-        if seen:
-            break
-        pass_count -= 1
+    pass_count, plain, vector_bytes = job.pass_count, job.plain, pixels * lanes * 4
+    if job.upper_bytes:  # a minifloat's upper words are mostly headroom
+        upper, seen = at(arena + job.upper, np.uint8), np.uint8(0)
+        for i in range(job.upper_bytes):
+            seen = np.uint8(seen | upper[i])
+        pass_count = pass_count if seen else job.lower_count
     for start in range(0, tile_count, at_once):
         for block in range(job.block_count):
             channel, channels, x = blocks[3 * block], blocks[3 * block + 1], arena + blocks[3 * block + 2]
             starts = at(job.starts + 8 * block * job.pass_count, np.int64)
-            vectors = 1 + (channels > lanes) + paired
+            vectors = 1 + (channels > lanes)
             for number in range(start, min(start + at_once, tile_count)):
                 tile = job.table + number * pixels * 12
                 for p in range(pass_count):
                     tap, count, base = passes[5 * p], passes[5 * p + 1], passes[5 * p + 2]
                     where = (
-                        arena + TOTALS_BYTES + (p * 2 * vector_bytes if kind <= LANEWISE else 0),
+                        scratch + TOTALS_BYTES + (p * 2 * vector_bytes if kind <= LANEWISE else 0),
                         x,
                         tile,
                         job.taps + tap * 4,
                         count,
                     )
                     w = starts[p]
-                    if vectors == 2:
+                    if kind == WORDS and vectors == 2:
+                        tiles.words_two(isa, where + (w,))  # noqa: RUF005
+                    elif kind == WORDS:
+                        tiles.words_one(isa, where + (w,))  # noqa: RUF005
+                    elif vectors == 2:
                         tiles.dot_two(isa, where + (w,))  # noqa: RUF005 (numba has no starred tuples)
                     elif kind == DOT:
                         tiles.dot_one(isa, where + (w,))  # noqa: RUF005
@@ -188,13 +192,13 @@ def _compute(isa: str, lanes: int, pixels: int, job: Any, arena: int, frames: in
                     elif kind == PRODUCT:
                         for i in range(pixels * lanes):
                             totals[i] = (sums[i] + SIGN_BIT + base) * (totals[i] if p else 1)
-                for vector in range(vectors - paired):
+                for vector in range(vectors):
                     size, skipped = 4 if narrow else 8, vector * lanes
-                    own = arena + TOTALS_BYTES + (vector + (number - start) * (line > 1)) * vector_bytes
+                    own = scratch + TOTALS_BYTES + (vector + (number - start) * (line > 1)) * vector_bytes
                     if not narrow and kind < LOOKUP:
-                        tiles.combine(isa, (arena, own, vector_bytes * (2 - paired), job.shifts, pass_count << paired))
+                        tiles.combine(isa, (scratch, own, 2 * vector_bytes, job.shifts, pass_count))
                     arguments = (
-                        own if narrow else arena,
+                        own if narrow else scratch,
                         arena + job.target + channel + skipped,
                         tile,
                         channels - skipped,
@@ -212,14 +216,16 @@ def _compute(isa: str, lanes: int, pixels: int, job: Any, arena: int, frames: in
                         job.seed,
                         job.layer,
                     )
-                    if narrow and plain:
+                    if narrow and job.precision:
+                        requantizers.requantize_32_minifloat(isa, arguments)
+                    elif narrow and plain:
                         requantizers.requantize_32_plain(isa, arguments)
                     elif narrow:
                         requantizers.requantize_32(isa, arguments)
                     elif job.draws:
                         requantizers.requantize_stochastic(isa, arguments)
                     elif job.precision:
-                        requantizers.requantize_minifloat(isa, arguments)
+                        requantizers.requantize_64_minifloat(isa, arguments)
                     elif plain:
                         requantizers.requantize_64_plain(isa, arguments)
                     else:
@@ -227,12 +233,12 @@ def _compute(isa: str, lanes: int, pixels: int, job: Any, arena: int, frames: in
 
 
 @cache
-def compile_machine(isa: str) -> Callable[[Array, int, Array, int, int], int]:
-    """`run(jobs, arena address, addresses of the input, output and frame arrays, samples, samples in a block)`."""
+def compile_machine(isa: str) -> Callable[[Array, int, int, Array, int, int], int]:
+    """`run(jobs, arena, scratch, the input, output and frame arrays, samples, samples in a block)`, by addresses."""
     lanes, pixels = INSTRUCTION_SETS[isa].lanes, INSTRUCTION_SETS[isa].pixels
     stamp = source_stamp()
 
-    def run(jobs: Array, arena: int, arrays: Array, samples: int, block: int) -> int:
+    def run(jobs: Array, arena: int, scratch: int, arrays: Array, samples: int, block: int) -> int:
         for first in range(0, samples, block):
             for job in jobs:
                 if job.kind >= COPY:
@@ -240,10 +246,13 @@ def compile_machine(isa: str) -> Callable[[Array, int, Array, int, int], int]:
                 elif job.swept:
                     _sweep(isa, lanes, pixels, job, arena, min(block, samples - first))
                 else:
-                    _compute(isa, lanes, pixels, job, arena, arrays[-1] + 8 * first, min(block, samples - first))
+                    _compute(
+                        isa, lanes, pixels, job, arena, scratch, arrays[-1] + 8 * first, min(block, samples - first)
+                    )
         return stamp
 
-    return compile_cached(run, isa, numba.from_dtype(JOB)[::1], numba.int64, numba.int64[::1], numba.int64, numba.int64)
+    whole = numba.int64
+    return compile_cached(run, isa, numba.from_dtype(JOB)[::1], whole, whole, whole[::1], whole, whole)
 
 
 def source_stamp() -> int:

@@ -81,19 +81,26 @@ def _requantize(
 
 
 def _round_to_precision(value: Value, shift: Value, half: Value, probe: Value, mask: Value, precision: Value) -> Value:
-    """Here the number of bits to drop depends on the value. So the constants are those for dropping 62, and are
-    applied to the dropped bits, moved up to fill 62, below the lowest kept bit and the sign."""
-    zeros = value.max(value * -1).call(
-        f"llvm.ctlz.v{value.lanes}i64", value.ir.type, Value(value.builder, ir.IntType(1)(0))
-    )
-    dropped = (zeros * -1 + 64 - precision).max(shift)
+    """Here the number of bits to drop depends on the value. So the constants are those for dropping all but a lane's
+    top two, and are applied to the dropped bits, moved up to fill those, below the lowest kept bit and the sign."""
+    sign: int = value.ir.type.element.width - 1
+    dropped = (_bit_length(value.max(value * -1)) - precision).max(shift)
     kept = value >> dropped
-    rest = (value - (kept << dropped)) << (dropped * -1 + 62)
-    context = ((value >> 63) << 63) + ((kept & 1) << 62)
-    return (kept + ((rest + half + ((context >> probe) & mask)) >> 62)) << (dropped - shift)
+    rest = (value - (kept << dropped)) << (dropped * -1 + (sign - 1))
+    context = ((value >> sign) << sign) + ((kept & 1) << sign - 1)
+    return (kept + ((rest + half + ((context >> probe) & mask)) >> sign - 1)) << (dropped - shift)
+
+
+def _bit_length(size: Value) -> Value:
+    """From a float's exponent, since AVX2 cannot count zeros. Zero has a negative length."""
+    is_single = bool(size.ir.type.element == I32)
+    kind, fraction, bias = (ir.FloatType(), 23, 127) if is_single else (ir.DoubleType(), 52, 1023)
+    lone = size & ((size >> 1) ^ -1)  # with the second bit clear, it cannot round up to the next power of two
+    real = size.builder.uitofp(lone.ir, ir.VectorType(kind, size.lanes))
+    return (Value(size.builder, size.builder.bitcast(real, size.ir.type)) >> fraction) - (bias - 1)
 
 
 requantize_32, requantize_32_plain = kernel(_requantize(I32)), kernel(_requantize(I32, plain=True))
 requantize_64, requantize_64_plain = kernel(_requantize(I64)), kernel(_requantize(I64, plain=True))
 requantize_stochastic = kernel(_requantize(I64, stochastic=True))
-requantize_minifloat = kernel(_requantize(I64, minifloat=True))
+requantize_32_minifloat, requantize_64_minifloat = (kernel(_requantize(lane, minifloat=True)) for lane in (I32, I64))

@@ -28,7 +28,7 @@ from bittrue.sim.engine import machine
 from bittrue.sim.engine.jobs import can_translate, copy_jobs, tile_jobs, transfer_jobs, translate_jobs
 from bittrue.sim.engine.machine import Job
 from bittrue.sim.engine.memory import Buffer, Coding, aligned, allocate
-from bittrue.sim.engine.products import most_passes
+from bittrue.sim.engine.products import needs_words
 from bittrue.sim.engine.tiles import SIGN_BIT
 from bittrue.sim.engine.vectors import InstructionSet
 
@@ -46,6 +46,11 @@ class _Task(NamedTuple):
     inputs: list[Buffer]
     output: Buffer
     first_channel: int = 0
+    words: Buffer | None = None
+
+    @property
+    def buffers(self) -> list[Buffer]:
+        return [*self.inputs, self.output, *([self.words] if self.words else [])]
 
 
 class Schedule:
@@ -60,7 +65,7 @@ class Schedule:
         ]
         self.inputs = [buffers[source.tensor.name] for source in program.inputs]
         self.outputs = {name: buffers[name] for name in wanted}
-        uses = [self.inputs, *([*task.inputs, task.output] for task in tasks), list(self.outputs.values())]
+        uses = [self.inputs, *(task.buffers for task in tasks), list(self.outputs.values())]
         everything = {buffer for group in uses for buffer in group}
         borders = _borders(program)
         for buffer in everything:
@@ -71,25 +76,29 @@ class Schedule:
                 f"One sample needs {footprint:,} bytes at once, past the limit of 2 GiB. Use smaller inputs."
             )
         self.block = _block_size(program, footprint, isa)
-        scratch = machine.TOTALS_BYTES + machine.PASS_BYTES * max(map(most_passes, program.steps), default=0)
-        self.arena_bytes = scratch + footprint * self.block + _OVERRUN
         for buffer in everything:
-            buffer.start, buffer.samples = scratch + buffer.start * self.block, self.block
+            buffer.start, buffer.samples = buffer.start * self.block, self.block
 
         self._tables: list[Array] = []  # jobs hold only their addresses
         jobs: list[Job] = []
         for number, (source, buffer) in enumerate(zip(program.inputs, self.inputs, strict=True)):
             jobs += transfer_jobs(machine.READ, number, buffer, source.port.restore(buffer.places()[None]))
-        for step, inputs, output, first_channel in tasks:
+        for step, inputs, output, first_channel, words in tasks:
             if isinstance(step.op, Move):
                 jobs += copy_jobs(step.op, inputs, output)
             elif can_translate(step, inputs[0]):
                 jobs += translate_jobs(step, inputs[0], output)
             else:
-                jobs += tile_jobs(step, inputs, output, isa, first_channel)
+                jobs += tile_jobs(step, inputs, output, isa, first_channel, words)
         for number, buffer in enumerate(self.outputs.values(), len(self.inputs)):
             jobs += transfer_jobs(machine.WRITE, number, buffer, buffer.places())
         self.jobs = np.array([self._link(job) for job in jobs], machine.JOB)
+        # A transform's two lines take as much room as a pass for each of its values.
+        sizes = [step.op.size for step in program.steps if isinstance(step.op, Transform)]
+        self.scratch = footprint * self.block + _OVERRUN
+        self.arena_bytes = (
+            self.scratch + machine.TOTALS_BYTES + machine.PASS_BYTES * max([*self.jobs["pass_count"], *sizes])
+        )
 
     def _link(self, job: Job) -> tuple[int, ...]:
         if "weights" in job:
@@ -151,7 +160,9 @@ def _tasks(step: Step, inputs: list[Buffer], output: Buffer) -> Iterable[_Task]:
             _buffer(columns.output),
         )
         return _Task(columns, inputs, between), _Task(rest, [between], output)
-    return (_Task(step, inputs, output),)
+    planes = inputs[0].coding.planes
+    words = Buffer(x.shape, Coding(0, planes + planes % 2)) if needs_words(step, inputs[0]) else None
+    return (_Task(step, inputs, output, words=words),)
 
 
 def _move_tasks(step: Step, move: Move, inputs: list[Buffer], output: Buffer) -> Iterator[_Task]:

@@ -10,7 +10,7 @@ from functools import partial
 from llvmlite import ir
 
 from bittrue.sim.engine.tiles import Totals, Update, accumulate, add_dots, add_lanes, origins
-from bittrue.sim.engine.vectors import I8, I32, InstructionSet, Value, Variable, kernel
+from bittrue.sim.engine.vectors import I8, I16, I32, InstructionSet, Value, Variable, kernel
 
 MAGIC = 3 * 2**22
 """From 2**23 to 2**24, float32 has just the whole numbers."""
@@ -102,6 +102,16 @@ def maximum(
         accumulate(isa, update, [[greatest]], x, pixels, taps, count, x)
         for place, total in zip(origins(isa, y, pixels + isa.pixels * 4), greatest, strict=True):
             isa.store(place, total.value, wanted)
+
+
+@kernel
+def join(isa: InstructionSet, y: Value, x: Value, stride: Value, centre: Value, count: Value) -> None:
+    """`count` words, less `centre`, from the bytes at `x` and those `stride` further on, or zeros if that is 0."""
+    lanes, factor = isa.lanes * 2, stride.min(1) * 256
+    with ((count + lanes - 1) >> lanes.bit_length() - 1).times() as part:
+        done = part * lanes
+        low, high = ((x + done + offset).load(I8, lanes).to(I16, signed=False) for offset in (0, stride))
+        isa.store(y + done * 2, (low + high * factor - centre).view(I8), _wanted(x, 2 * lanes, (count - done) * 2))
 
 
 def _runs(fills: bool) -> Callable[..., None]:

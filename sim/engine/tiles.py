@@ -6,6 +6,7 @@ each pixel's input, then each one's output, then each one's constants.
 """
 
 from collections.abc import Callable, Iterable
+from functools import partial
 from itertools import chain
 
 from bittrue.sim.engine.memory import CACHE_LINE
@@ -43,18 +44,23 @@ def accumulate(
         for number, totals in enumerate(parts):
             offset = (taps + tap * (4 * len(parts))).offset(number)
             update(isa, w + (tap * len(parts) + number) * size, [start + offset for start in starts], totals)
-        if update is add_dots and size > CACHE_LINE:  # the next block's weights, which may be far from the core
+        if (
+            update in (add_dots, add_words) and size > CACHE_LINE
+        ):  # the next block's weights, which may be far from the core
             for line in range(0, size, CACHE_LINE):
                 (w + (count + tap) * size + line).prefetch()
 
 
-def add_dots(isa: InstructionSet, w: Value, addresses: list[Value], totals: Totals) -> None:
-    """Each tap is four input bytes, shared by all the tile's channels."""
+def add_dots(isa: InstructionSet, w: Value, addresses: list[Value], totals: Totals, words: bool = False) -> None:
+    """Each tap is four input bytes, or two words, shared by all the tile's channels."""
     weights = [(w + vector * isa.lanes * 4).load(I32, isa.lanes) for vector in range(len(totals))]
     for pixel, address in enumerate(addresses):
         four = address.load(I32).spread(isa.lanes)
         for row, weight in zip(totals, weights, strict=True):
-            row[pixel].value = isa.dot(row[pixel].value, four, weight)
+            row[pixel].value = (isa.short_product if words else isa.dot)(row[pixel].value, four, weight)
+
+
+add_words = partial(add_dots, words=True)
 
 
 def add_bundles(isa: InstructionSet, w: Value, starts: list[Value], totals: Totals) -> None:
@@ -122,6 +128,7 @@ def _summing(update: Update, vectors: int) -> Callable[..., None]:
 
 
 dot_one, dot_two, lanewise = (kernel(_summing(*each)) for each in ((add_dots, 1), (add_dots, 2), (add_lanes, 1)))
+words_one, words_two = (kernel(_summing(add_words, vectors)) for vectors in (1, 2))
 
 
 @kernel

@@ -208,7 +208,7 @@ def _short_avx2(sums: Value, x: Value, w: Value) -> Value:
 
 
 def _short_portable(sums: Value, x: Value, w: Value) -> Value:
-    return sums + x * w
+    return sums + ((x << 16) >> 16) * ((w << 16) >> 16) + (x >> 16) * (w >> 16)
 
 
 def _store_masked(address: Value, codes: Value, mask: Value) -> None:
@@ -226,7 +226,7 @@ class InstructionSet:
 
     `dot` adds to each 32-bit lane the four products of its unsigned bytes in x and its signed bytes in w. Where it is
     `bundled`, it adds two products to each 16-bit lane instead, and the weights must suit that: see bundles.py.
-    `short_product` adds the product of two lanes that both fit 16 bits, x not being negative.
+    `short_product` adds to each 32-bit lane the two products of its signed 16-bit words.
     """
 
     features: tuple[str, ...]

@@ -13,9 +13,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import bittrue
-from bittrue.graphs.formats import Fixed
+from bittrue.graphs.formats import Fixed, parse_format
 from bittrue.graphs.ops import Conv, Move, Pool, Sum, Window
 from bittrue.graphs.program import Requantizer, Step
+from bittrue.graphs.rounding import Rounding
 from bittrue.sim.engine.machine import compile_machine
 from bittrue.sim.engine.schedule import steps_apart
 from bittrue.sim.engine.vectors import INSTRUCTION_SETS, available_instruction_sets
@@ -59,21 +60,38 @@ def test_byte_products_do_not_saturate(isa):
     assert codes(dense([[127, 127], [-128, -128]]), [[255, 255]], isa) == [[64770, -65280]]
 
 
-@settings(max_examples=150)
+@settings(max_examples=400)
 @given(
-    st.sampled_from(["u8", "s8", "u4", "u7", "s11"]),
-    st.sampled_from([1, 6, 30, 64, 90, 500, 3000]),
+    st.sampled_from(["u8", "s8", "u4", "u7", "s11", "u14", "s16", "u16", "u19", "s24"]),
+    st.sampled_from([1, 6, 30, 64, 90, 500, 3000, 9000, 10**6]),
+    st.sampled_from([0, 0, 8, 16]),
     st.integers(1, 300),
     st.integers(1, 20),
     st.integers(0, 2**32),
 )
-def test_the_inputs_that_make_each_sum_extreme(isa, format, spread, inputs, outputs, seed):
+def test_the_inputs_that_make_each_sum_extreme(isa, format, spread, zeros, inputs, outputs, seed):
     """They take every partial sum to its limit too, which random ones never do."""
     weights = np.random.default_rng(seed).normal(0, spread, (outputs, inputs)).round().astype(np.int64)
-    program = dense(weights.clip(-128, 127, out=weights) if spread < 1000 else weights, format)
+    weights = (weights.clip(-128, 127) if spread < 1000 else weights) << zeros * (spread < 1000)
+    largest = int(np.abs(weights).sum(axis=1).max()) << int(format[1:])
+    program = dense(weights, format, shift := max(largest.bit_length() - 31, 0))
     tensor = program.inputs[0].tensor
     x = np.where(np.concatenate([weights > 0, weights < 0]), tensor.high, tensor.low)
-    assert codes(program, x, isa) == (x @ weights.T).tolist()
+    assert codes(program, x, isa) == [[round(Fraction(v, 2**shift)) for v in row] for row in (x @ weights.T).tolist()]
+
+
+def test_weights_whose_low_bytes_are_all_zero(isa):
+    assert codes(dense(np.full((40, 3), 512)), [[1, 2, 3]], isa) == [[3072] * 40]
+
+
+@pytest.mark.parametrize("rounding", [mode for mode in Rounding if mode is not Rounding.STOCHASTIC])
+@pytest.mark.parametrize("gain", [2**5 - 1, 2**14 - 1, 2**14, 2**15 - 1, 2**40 + 1])
+def test_minifloat_rounding_around_the_limit_of_32_bits(isa, rounding, gain):
+    x, format = source((1, 1, 1), "s17"), parse_format("e4m3")
+    requantizer = Requantizer(format.low, format.high, np.full((1, 1, 1), gain.bit_length() - 1), rounding=rounding)
+    program = program_of([x], Step("y", Sum(np.array([[gain]])), (x.tensor,), requantizer, format))
+    samples = np.arange(-(2**16), 2**16)[:, None]
+    np.testing.assert_equal(bittrue.Simulator(program, 1, isa).trace(samples), bittrue.Golden(program).trace(samples))
 
 
 def test_sums_past_32_bits(isa):
