@@ -12,7 +12,7 @@ from threadpoolctl import threadpool_limits
 
 from bittrue.data import Data, Dataset
 from bittrue.exporting import is_our_model
-from bittrue.float_tuning import FloatModel, check_training, finite_samples
+from bittrue.float_tuning import FloatModel, check_training
 from bittrue.graphs import evaluate
 from bittrue.graphs.convolutions import Convolution, Patch, names_in, patched, read_convolutions
 from bittrue.graphs.errors import InputError
@@ -141,7 +141,7 @@ def approximate(
         scored, fitted = judge.leading(limit) if judge else np.arange(0), np.arange(0)
         pool = pool or lessons or judge
         if pool and any(fit.needs_samples for fit in fits):
-            fitted = _fitting_samples(pool, graph, plan, scored if pool is judge else None)
+            fitted = pool.draw(plan.seed, plan.calib_samples, sample_count(graph), scored if pool is judge else None)
             scored = np.setdiff1d(scored, fitted) if pool is judge else scored
             _fit(graph, [fit for fit in fits if fit.needs_samples], pool, fitted)
         opset = max(entry.version for entry in source.proto.opset_import if entry.domain in ONNX_DOMAINS)
@@ -255,25 +255,12 @@ def _choose(
     return fits, table
 
 
-def _fitting_samples(pool: Dataset, graph: Graph, plan: Plan, scored: Array | None) -> Array:
-    """If the pool is to be `scored` too, a small share of it."""
-    order, count = np.random.default_rng(plan.seed).permutation(len(pool)), plan.calib_samples or sample_count(graph)
-    if scored is not None:
-        order = order[np.isin(order, scored).argsort(kind="stable")]
-        count = plan.calib_samples or min(count, max(len(pool) // 10, min(len(pool) // 2, 32), len(pool) - len(scored)))
-        if not 0 < count < len(pool):
-            raise InputError(
-                f"{pool.name} has too few samples ({len(pool)}) both to fit and to score. Give --calib too."
-            )
-    return np.sort(order[:count])
-
-
 def _fit(graph: Graph, fits: Sequence[Fit], pool: Dataset, indices: Array) -> None:
     watched = {name for fit in fits for name in (*fit.layer.x.tensors, *fit.layer.y.tensors)}
     batch = 4 * evaluate.batch_size(graph)
     with progress("Fitting to activations", len(indices)) as advance:
         for part in np.split(indices, range(batch, len(indices), batch)):
-            tensors = {name: x for name, x in evaluate.trace(graph, finite_samples(pool, part)) if name in watched}
+            tensors = {name: x for name, x in evaluate.trace(graph, pool.finite_samples(part)) if name in watched}
             if not all(np.isfinite(x).all() for x in tensors.values()):
                 raise InputError(f"On {pool.name}, the model gives NaN or infinity. Check the preprocessing.")
             for fit in fits:

@@ -12,7 +12,7 @@ from onnx import helper, numpy_helper
 from threadpoolctl import threadpool_limits
 
 from bittrue.data import Data, open_data
-from bittrue.float_tuning import FloatModel, check_training, finite_samples, hold_out
+from bittrue.float_tuning import FloatModel, check_training, hold_out
 from bittrue.graphs.errors import InputError
 from bittrue.graphs.export import PRODUCER
 from bittrue.graphs.files import PathLike
@@ -206,7 +206,7 @@ def _read(images: Data, size: int, training: bool) -> Array:
             f"{data.name} has {len(data):,} images, past the limit of {MAX_PIXELS // size**2:,}. Give fewer."
         )
     parts = np.array_split(np.arange(len(data)), math.ceil(len(data) / 64))
-    return np.concatenate([finite_samples(data, part)["x"] for part in parts])
+    return np.concatenate([data.finite_samples(part)["x"] for part in parts])
 
 
 def _npz(x: Array, y: Array) -> bytes:

@@ -56,7 +56,7 @@ class FloatModel:
         scorer, run = _FloatScorer(self), self.runner(data)
         with progress("Scoring", len(indices)) as advance:
             for part in self.batches(indices):
-                samples = finite_samples(data, part)
+                samples = data.finite_samples(part)
                 scorer.add(data.truth(part), run(samples), rival(samples))
                 advance(len(part))
         return scorer.score()
@@ -76,12 +76,12 @@ class FloatModel:
             raise InputError(f"There is too little to train: {len(data)} samples, and {len(layers)} convolutions.")
         training, validation = hold_out(len(data), seed)
         scorer, first, few = _FloatScorer(self), graph.outputs[0], validation[:_FEWEST_SAMPLES]
-        outputs = evaluate.run(teacher or self.graph, finite_samples(data, few))
+        outputs = evaluate.run(teacher or self.graph, data.finite_samples(few))
         scorer.add(data.truth(few), outputs, outputs)
         metric = scorer.metric
 
         def lesson(indices: Array) -> tuple[dict[str, Array], dict[str, Array]]:
-            samples, wanted = finite_samples(data, indices), {}
+            samples, wanted = data.finite_samples(indices), {}
             if isinstance(metric, Fidelity) and not first.softmax and (truth := data.truth(indices)) is not None:
                 targets = scorer.as_output(truth)
                 wanted[first.name] = targets * metric.unscale[0] + metric.unscale[1] if metric.unscale else targets
@@ -99,10 +99,11 @@ class FloatModel:
         return patched(self.model.proto, patches), epoch
 
 
-def check_training(epochs: int, learning_rate: float) -> None:
-    if not (1 <= epochs <= 10_000 and 0 < learning_rate <= 1):
+def check_training(epochs: int, learning_rate: float, highest_rate: int = 1) -> None:
+    if not (1 <= epochs <= 10_000 and 0 < learning_rate <= highest_rate):
         raise InputError(
-            f"There are {epochs} epochs at a rate of {learning_rate}. Give 1 to 10,000, at a rate from 0 to 1."
+            f"There are {epochs} epochs at a rate of {learning_rate}. "
+            f"Give 1 to 10,000, at a rate from 0 to {highest_rate}."
         )
     if not importlib.util.find_spec("torch"):
         raise InputError("Training needs PyTorch. Install bittrue with its `train` extra.")
@@ -113,14 +114,6 @@ def hold_out(count: int, seed: int) -> tuple[Array, Array]:
     order = np.random.default_rng([seed, 2]).permutation(count)
     held = min(max(count // 10, 2), _MOST_VALIDATION)
     return np.sort(order[held:]), np.sort(order[:held])
-
-
-def finite_samples(data: Dataset, indices: Array) -> dict[str, Array]:
-    samples = data.samples(indices)
-    for name, x in samples.items():
-        if not np.isfinite(x).all():
-            raise InputError(f"{data.name} holds NaN or infinity, for the input {name!r}. Remove or repair it.")
-    return samples
 
 
 class _FloatScorer(Scorer):

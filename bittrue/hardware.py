@@ -147,11 +147,8 @@ def _update_weights(program: Program, directory: PathLike) -> VerilogResult:
         )
         return replace(result, missed=(f"{error} {remedy}",))
     # Memories that the user has swapped for macros, and constraints that were edited, stay as they are.
-    edited = [f"rtl/{folder.name}_memories.v", *(file for file in files if file.startswith("constraints/"))]
-    for file in edited:
-        if (folder.path / file).is_file() and (folder.path / file).read_bytes() != files[file]:
-            del files[file]
-    write_folder(folder.path, files | {_BASIS: to_bytes(basis)})
+    keep = [f"rtl/{folder.name}_memories.v", *(file for file in files if file.startswith("constraints/"))]
+    write_folder(folder.path, files | {_BASIS: to_bytes(basis)}, keep)
     return result
 
 

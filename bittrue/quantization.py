@@ -143,22 +143,8 @@ def prepare(
             f"The calibration samples are {shapes[0]} and the data's {shapes[1]}. A circuit has one size: use --crop."
         )
     graph = model.graph({port.name: port.shape for port in pool.ports}, plan.preprocessing)
-    order = np.random.default_rng(plan.seed).permutation(len(pool))
-    count = plan.calib_samples or sample_count(graph)
-    if calib is None:
-        order = order[np.isin(order, covered).argsort(kind="stable")]  # spend first what would not be scored anyway
-        count = plan.calib_samples or min(
-            count, max(len(pool) // 10, min(len(pool) // 2, 32), len(pool) - len(covered))
-        )
-        if not 0 < count < len(pool):
-            raise InputError(
-                f"{pool.name} has too few samples ({len(pool)}) both to calibrate and to score. Give --calib too."
-            )
-    chosen = np.sort(order[:count])
-    samples = pool.samples(chosen)
-    if not all(np.isfinite(x).all() for x in samples.values()):
-        name = next(name for name, x in samples.items() if not np.isfinite(x).all())
-        raise InputError(f"{pool.name} holds NaN or infinity, for the input {name!r}. Remove or repair those samples.")
+    chosen = pool.draw(plan.seed, plan.calib_samples, sample_count(graph), covered if calib is None else None)
+    samples = pool.finite_samples(chosen)
     spent = np.intersect1d(chosen, covered) if calib is None else chosen[:0]
     reference = Reference(model, graph, plan.preprocessing, samples, threads)
     return Job(plan, threads, dataset, covered, spent, None, Quantizer(graph, samples, threads), reference)

@@ -8,6 +8,7 @@ import numpy as np
 from threadpoolctl import threadpool_limits
 
 from bittrue.data import Data
+from bittrue.float_tuning import check_training
 from bittrue.graphs.errors import InputError
 from bittrue.graphs.files import PathLike, cache_folder
 from bittrue.graphs.ops import Array
@@ -57,19 +58,14 @@ def finetune(
     `learning_rate` counts in the gaps between a weight's neighbouring values. Without `calib`, `train` calibrates.
     """
     check_known(weight_rounding, _ROUNDINGS, "weight rounding")
-    if not (1 <= epochs <= 10_000 and 0 < learning_rate <= 10):
-        raise InputError(
-            f"There are {epochs} epochs at a rate of {learning_rate}. Give 1 to 10,000, at a rate from 0 to 10."
-        )
+    check_training(epochs, learning_rate, highest_rate=10)
     if output:
         check_destination(output, options.get("plan"))
     check_report(report)
-    try:
-        with progress("Loading PyTorch"):
-            import torch
-    except ImportError as error:
-        raise InputError("Fine-tuning needs PyTorch. Install bittrue with its `train` extra.") from error
-    from bittrue.training.trainer import Settings, Trainer
+    with progress("Loading PyTorch"):
+        import torch
+
+        from bittrue.training.trainer import Settings, Trainer
 
     source = open_source(model, train)
     job = prepare(

@@ -2,7 +2,7 @@
 
 import hashlib
 import json
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from contextlib import ExitStack, suppress
 from functools import partial
 from pathlib import Path
@@ -23,25 +23,28 @@ def check_folder(folder: Path, names: Iterable[str]) -> None:
         check_replaceable(folder / name, partial(_is_one_of, known.get(name, [])))
 
 
-def write_folder(folder: Path, files: Mapping[str, bytes]) -> None:
-    """Replace or delete only files that are as an earlier call left them. Nothing changes until all are written."""
+def write_folder(folder: Path, files: Mapping[str, bytes], keep: Collection[str] = ()) -> None:
+    """Replace or delete only files that are as an earlier call left them. Nothing changes until all are written.
+
+    Files named in `keep` stay as they are, if they exist.
+    """
     with ExitStack() as held:
         with suppress(OSError):  # a cache that cannot be written is no reason to stop
             # Two runs at once would leave some files of each.
             held.enter_context(FileLock(cache_folder() / "locks" / _digest(bytes(folder.resolve()))))
         try:
-            _write(folder, files)
+            _write(folder, files, {name for name in keep if (folder / name).is_file()})
         except OSError as error:
             raise InputError(f"Cannot write {error.filename}: {error.strerror}. Check the folder.") from error
 
 
-def _write(folder: Path, files: Mapping[str, bytes]) -> None:
-    known = _read_manifest(folder)
-    new = {name: [_digest(content)] for name, content in files.items()}
+def _write(folder: Path, files: Mapping[str, bytes], kept: set[str]) -> None:
+    known, files = _read_manifest(folder), {name: content for name, content in files.items() if name not in kept}
+    new = {name: known.get(name, []) for name in kept} | {name: [_digest(content)] for name, content in files.items()}
     either = {name: known.get(name, []) + new.get(name, []) for name in known | new}
     for name in files:
         check_replaceable(folder / name, partial(_is_one_of, either[name]))
-    stale = [folder / name for name in known if name not in files and _is_one_of(known[name], folder / name)]
+    stale = [folder / name for name in known if name not in new and _is_one_of(known[name], folder / name)]
     with ExitStack() as renames:
         for name, content in files.items():
             renames.enter_context(replacing(folder / name)).write_bytes(content)

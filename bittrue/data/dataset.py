@@ -57,6 +57,16 @@ class Dataset:
         """Raw samples by input name, in the model's layout."""
         return by_input(self._read(indices), self.ports)
 
+    def finite_samples(self, indices: Array) -> dict[str, Array]:
+        """For work in float, where a NaN would spread unseen."""
+        samples = self.samples(indices)
+        for name, x in samples.items():
+            if not np.isfinite(x).all():
+                raise InputError(
+                    f"{self.name} holds NaN or infinity, for the input {name!r}. Remove or repair those samples."
+                )
+        return samples
+
     def truth(self, indices: Array) -> Array | None:
         """Labels, or the outputs that are wanted."""
         if self.contents.truth is None:
@@ -72,6 +82,21 @@ class Dataset:
             raise InputError(f"The limit is {limit}. Give 1 or more.")
         count = min(limit or len(self), len(self))
         return np.arange(count) * len(self) // count if self.contents.sorted_by_class else np.arange(count)
+
+    def draw(self, seed: int, count: int | None, usual: int, scored: Array | None) -> Array:
+        """The indices of `count` samples to calibrate on, or else of the `usual` number.
+
+        If some are also to be `scored`, the others go first, and those give up only a small share.
+        """
+        order = np.random.default_rng(seed).permutation(size := len(self))
+        if scored is not None:
+            order = order[np.isin(order, scored).argsort(kind="stable")]
+            count = count or min(usual, max(size // 10, min(size // 2, 32), size - len(scored)))
+            if not 0 < count < size:
+                raise InputError(
+                    f"{self.name} has too few samples ({size}) both to calibrate and to score. Give --calib too."
+                )
+        return np.sort(order[: count or usual])
 
     def _read(self, indices: Array) -> dict[str, Array]:
         samples = {name: rows[indices] for name, rows in self.contents.inputs.items()}

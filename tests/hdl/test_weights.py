@@ -37,6 +37,17 @@ def test_new_weights_run_on_the_same_verilog(tmp_path):
         assert bittrue.cosimulate(tmp_path, simulator="icarus").failure is None
 
 
+def test_new_weights_leave_edited_memories_and_constraints_alone(tmp_path):
+    bittrue.write_verilog(small_cnn(), tmp_path)
+    edited = [tmp_path / "rtl/network_memories.v", min((tmp_path / "constraints").iterdir())]
+    for path in edited:
+        path.write_text("mine")
+    assert not bittrue.update_weights(retrained(small_cnn(), lambda weights: weights // 4), tmp_path).missed
+    assert [path.read_text() for path in edited] == ["mine", "mine"]
+    with pytest.raises(bittrue.InputError, match=r"network_memories\.v|constraints"):
+        bittrue.write_verilog(small_cnn(), tmp_path)
+
+
 @pytest.mark.parametrize(
     ("program", "problem"),
     [
