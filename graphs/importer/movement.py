@@ -88,8 +88,11 @@ def pad(g: Builder, x: Value, *others: Value | None, value: float = 0.0, **attri
     for attribute in g.node.attribute:
         if attribute.name == "value":
             attribute.f = 0
-    [padded] = _moved(g, activation(x, "data"), others)
-    return g.scaled(padded, offset=value * (padded.index == 0)) if value else padded
+    [padded] = _moved(g, x := activation(x, "data"), others)
+    if not value:
+        return padded
+    [inside] = _moved(g, replace(x, index=np.ones_like(x.index)), others)  # the zeros of an earlier Pad stay zeros
+    return g.scaled(padded, offset=value * (inside.index == 0))
 
 
 @operator("Concat")

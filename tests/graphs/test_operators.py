@@ -115,6 +115,30 @@ def test_softmax_axis_follows_the_opset(opset, operator):
     follows(net, net.Transpose(getattr(net, operator)(net.Relu(net.input(3, 4, 5))), perm=[0, 3, 1, 2]))
 
 
+AFTER_A_PAD = {
+    "a pad of another value": lambda net, x: net.Pad(x, [0, 0, 1, 0, 0, 1, 0, 1], 0.75),
+    "a reflection, whose value is unused": lambda net, x: net.Pad(x, [0, 0, 1, 0, 0, 0, 0, 1], 0.75, mode="reflect"),
+    "a constant joined on": lambda net, x: net.Concat(x, net.random(1, 1, 6, 7, scale=1), axis=1),
+    "max pool": lambda net, x: net.MaxPool(x, kernel_shape=[2, 2], pads=[1] * 4),
+    "average pool": lambda net, x: net.AveragePool(x, kernel_shape=[2, 2], pads=[1] * 4),
+    "convolution": lambda net, x: net.Conv(x, net.random(2, 3, 2, 2), strides=[2, 2], auto_pad="SAME_LOWER"),
+    "transposed": lambda net, x: net.ConvTranspose(x, net.random(3, 2, 2, 2), strides=[2, 2]),
+    "product": lambda net, x: net.MatMul(x, net.random(7, 3)),
+    "bias": lambda net, x: net.Add(x, 0.5),
+    "sigmoid": lambda net, x: net.Sigmoid(x),
+    "softmax": lambda net, x: net.Softmax(x),
+    "maximum": lambda net, x: net.ReduceMax(x, [2]),
+    "mean": lambda net, x: net.GlobalAveragePool(x),
+    "clip": lambda net, x: net.Clip(x, 0.25, 1.0),
+}
+
+
+@pytest.mark.parametrize("follower", AFTER_A_PAD)
+def test_zeros_that_are_never_stored_count_as_zeros(follower):
+    net = Net(batch=1)
+    follows(net, AFTER_A_PAD[follower](net, net.Pad(net.input(3, 4, 5), [0, 0, 2, 1, 0, 0, 0, 1])))
+
+
 def test_attributes_that_became_inputs():
     net = Net(opset=9)
     y = net.Pad(net.Clip(net.input(3, 4, 5), min=-0.5, max=1.0), pads=[0, 0, 1, 0, 0, 0, 0, 2], value=0.25)
