@@ -4,7 +4,7 @@ import difflib
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import TypedDict, Unpack
+from typing import Unpack
 
 import numpy as np
 import onnx
@@ -29,25 +29,12 @@ from bittrue.graphs.progress import progress
 from bittrue.graphs.samples import fingerprints
 from bittrue.inspection import inspect
 from bittrue.loading import Source, open_for, open_source
+from bittrue.quantization import FloatOptions
 from bittrue.sim.calibration import sample_count
 from bittrue.sim.engine import count_threads
 from bittrue.sim.metrics import Interval, Number, Score
 
 MAX_ORDER = 32
-
-
-class Options(TypedDict, total=False):
-    """Those of the shared options that a float model can use."""
-
-    calib_samples: int | None
-    scale: float | str | None
-    mean: float | Sequence[float] | str | None
-    std: float | Sequence[float] | str | None
-    bgr: bool | None
-    resize: int | Sequence[int] | str | None
-    crop: int | Sequence[int] | str | None
-    seed: int | None
-    threads: int | None
 
 
 @dataclass(frozen=True)
@@ -101,7 +88,7 @@ def approximate(
     shape: Sequence[int] | str | None = None,
     epochs: int | None = None,
     learning_rate: float | None = None,
-    **options: Unpack[Options],
+    **options: Unpack[FloatOptions],
 ) -> Approximation:
     """Rewrite convolutions with degrees below `order`, by the `method` basis or chebnet, and write ONNX to `output`.
 
@@ -111,7 +98,7 @@ def approximate(
     """
     check_known(method, BANKS, "method")
     for name in options:
-        check_known(name, Options.__annotations__, "option")
+        check_known(name, FloatOptions.__annotations__, "option")
     if not 1 <= order <= MAX_ORDER:
         raise InputError(f"--order is {order}. Give 1 to {MAX_ORDER}.")
     if train is None and (epochs, learning_rate) != (None, None):

@@ -27,7 +27,21 @@ from bittrue.sim.quantizer import Quantizer
 from bittrue.sim.reference import Reference
 
 
-class Options(TypedDict, total=False):
+class FloatOptions(TypedDict, total=False):
+    """Those of the shared options that a float model can use."""
+
+    calib_samples: int | None
+    scale: float | str | None
+    mean: float | Sequence[float] | str | None
+    std: float | Sequence[float] | str | None
+    bgr: bool | None
+    resize: int | Sequence[int] | str | None
+    crop: int | Sequence[int] | str | None
+    seed: int | None
+    threads: int | None
+
+
+class Options(FloatOptions, total=False):
     """The command line's shared options, under the same names. docs/commands.md describes each."""
 
     plan: Plan | PathLike | None
@@ -48,15 +62,6 @@ class Options(TypedDict, total=False):
     group: int | None
     accumulator_rounding: str | None
     layers: Mapping[str, Mapping[str, object]] | None
-    calib_samples: int | None
-    scale: float | str | None
-    mean: float | Sequence[float] | str | None
-    std: float | Sequence[float] | str | None
-    bgr: bool | None
-    resize: int | Sequence[int] | str | None
-    crop: int | Sequence[int] | str | None
-    seed: int | None
-    threads: int | None
 
 
 @dataclass(frozen=True)
