@@ -44,14 +44,14 @@ def _bundle(weights: Array, offsets: Array, tops: Array, table: Array, rows: Arr
     count, width = weights.shape
     sums = width // 2
     # Digit 0 of a tap has its weights or their low bits, and digit 1 their high bits or nothing.
-    digits, is_split = np.empty((2, count, width), np.int8), np.empty(count, np.bool_)
+    digits = np.empty((2, count, width), np.int8)
     for tap in range(count):
         greatest = 0
         for i in range(sums):
             greatest = max(greatest, abs(weights[tap, 2 * i] + weights[tap, 2 * i + 1]))
-        is_split[tap] = greatest * tops[tap] >= 2**15
+        is_split = greatest * tops[tap] >= 2**15
         for i in range(width):
-            digits[1, tap, i] = (weights[tap, i] + 8 >> 4) * is_split[tap]
+            digits[1, tap, i] = (weights[tap, i] + 8 >> 4) * is_split
             digits[0, tap, i] = weights[tap, i] - 16 * digits[1, tap, i]
 
     members, sizes = np.empty((2 * count, _MOST_TAPS), np.int32), np.empty(2 * count, np.int32)

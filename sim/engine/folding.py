@@ -10,7 +10,7 @@ import numpy as np
 from bittrue.graphs.ops import Array, Conv, Sum, Window
 from bittrue.graphs.program import Step
 
-MOST_CHANNELS = 96
+_MOST_CHANNELS = 96
 _REQUANTIZER_TAPS = 5  # what finishing a vector costs
 _TILE_TAPS = 3  # and finding a pixel's input and output, for one vector or for two
 
@@ -32,7 +32,7 @@ def best_fold(step: Step, lanes: int, value_bytes: int, can_split: bool) -> int:
         vectors = -(-fold * channels // lanes)
         return (vectors * (taps + _REQUANTIZER_TAPS) + -(-vectors // 2) * _TILE_TAPS) / fold
 
-    return min((n for n in range(1, max(MOST_CHANNELS // channels, 1) + 1) if width % n == 0), key=cost)
+    return min((n for n in range(1, max(_MOST_CHANNELS // channels, 1) + 1) if width % n == 0), key=cost)
 
 
 def folded(step: Step, fold: int) -> Step:

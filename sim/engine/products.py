@@ -56,13 +56,10 @@ def products(
         for x, tensor, w in zip(inputs, step.inputs, weights, strict=True)
         for plane in range(x.coding.planes)
     ]
+    whole = None if shared else in_one(passes)
     # A narrow sum may wrap on the way, and so may a sweep's, but only 16-bit weights are swept.
-    if not shared and (
-        narrow
-        or (swept and _fit(in_one(passes).weights, np.int16))
-        or np.max(sum(p.reach.sum(axis=1) * 2.0**p.shift for p in passes)) < SIGN_BIT
-    ):
-        passes = [in_one(passes)]
+    if whole and (narrow or (swept and _fit(whole.weights, np.int16)) or _largest_sum(passes) < SIGN_BIT):
+        passes = [whole]
     else:
         passes = in_bytes(passes) or passes[:1]
     swept = swept and len(passes) == 1 and not passes[0].shift and _fit(passes[0].weights, np.int16)
@@ -94,6 +91,10 @@ def word_products(
 
 def _is_depthwise(op: Conv, x: Buffer) -> bool:
     return 1 < op.groups == len(op.weights) == x.shape[2]
+
+
+def _largest_sum(passes: Sequence[Pass]) -> float:
+    return float(np.max(sum(p.reach.sum(axis=1) * 2.0**p.shift for p in passes)))
 
 
 def _fit(weights: Array, kind: type[np.signedinteger]) -> bool:

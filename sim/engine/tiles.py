@@ -44,10 +44,8 @@ def accumulate(
         for number, totals in enumerate(parts):
             offset = (taps + tap * (4 * len(parts))).offset(number)
             update(isa, w + (tap * len(parts) + number) * size, [start + offset for start in starts], totals)
-        if (
-            update in (add_dots, add_words) and size > CACHE_LINE
-        ):  # the next block's weights, which may be far from the core
-            for line in range(0, size, CACHE_LINE):
+        if update in (add_dots, add_words) and size > CACHE_LINE:
+            for line in range(0, size, CACHE_LINE):  # the next block's weights, which may be far from the core
                 (w + (count + tap) * size + line).prefetch()
 
 
